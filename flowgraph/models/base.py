@@ -1,0 +1,106 @@
+"""What every model is asked, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from flowgraph.runtime.usage import Usage
+
+T = TypeVar("T")
+Message = dict[str, Any]
+OnToken = Callable[[str], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # as the model wrote them, which may not be JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One model call. Messages are in OpenAI's chat format; `schema` is the JSON Schema that the answer must fit."""
+
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    schema: dict[str, Any] | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    agent: str = ""
+    step: str = ""
+    path: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """`message` is the assistant's message as plain JSON, signatures included, to be sent back as it came."""
+
+    message: Message
+    usage: Usage
+    finish_reason: str | None = "stop"
+
+    @property
+    def text(self) -> str:
+        return self.message.get("content") or ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        calls = self.message.get("tool_calls") or ()
+        return [ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in calls]
+
+
+class ModelError(Exception):
+    """A model call failed, or cannot be made."""
+
+    def __init__(
+        self, message: str, *, retryable: bool = False, status: int | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.status = status
+        self.retry_after = retry_after
+
+
+class InvalidReply(Exception):
+    """The reply is whole but not what was asked for. The model is shown the text and asked again."""
+
+
+class Model(ABC):
+    """A transport bound to one model. It makes a single attempt; retries are the caller's."""
+
+    name: str
+
+    @abstractmethod
+    async def complete(self, request: Request, on_token: OnToken | None) -> Reply:
+        """Stream the reply's text to `on_token` if there is one. Raise `ModelError` on failure."""
+
+    @property
+    def priced(self) -> bool:
+        """Whether replies will carry a cost, which `max_cost` needs."""
+        return False
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `ModelError` if a call is bound to fail, as for a missing key. Runs before any step does."""
+
+
+class Watcher(Protocol):
+    """The retry loop's view of the run that a call belongs to."""
+
+    async def attempt(self, model: Model, request: Request) -> Reply:
+        """Call `model.complete` once, if the run's limits allow it, and count what it used."""
+
+    async def retrying(self, error: Exception) -> None:
+        """Another attempt follows, so the tokens streamed so far are void."""
+
+    async def wait(self, waiting: Awaitable[T], *, queued: bool = False) -> T:
+        """Wait, but no longer than the run lasts. Time spent `queued` behind a rate limit is not the step's."""
