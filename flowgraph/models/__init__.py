@@ -1,0 +1,40 @@
+"""Models: what they are asked, the ways to reach them, and the one retry loop."""
+
+from flowgraph.models.base import (
+    InvalidReply,
+    Message,
+    Model,
+    ModelError,
+    OnToken,
+    Reply,
+    Request,
+    ToolCall,
+    ToolSpec,
+    Watcher,
+)
+from flowgraph.models.images import image_part
+from flowgraph.models.json_reply import read_json
+from flowgraph.models.rate_limit import RateLimit
+from flowgraph.models.resolve import resolve_model
+from flowgraph.models.retry import call_model
+from flowgraph.models.validation import check_schema, schema_errors
+
+__all__ = [
+    "InvalidReply",
+    "Message",
+    "Model",
+    "ModelError",
+    "OnToken",
+    "RateLimit",
+    "Reply",
+    "Request",
+    "ToolCall",
+    "ToolSpec",
+    "Watcher",
+    "call_model",
+    "check_schema",
+    "image_part",
+    "read_json",
+    "resolve_model",
+    "schema_errors",
+]

@@ -43,11 +43,15 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """`message` is the assistant's message as plain JSON, signatures included, to be sent back as it came."""
+    """`message` is the assistant's message as plain JSON, signatures included, to be sent back as it came.
+
+    A `finish_reason` of `None` means that the stream broke off, and `cut_by` may say how.
+    """
 
     message: Message
     usage: Usage
     finish_reason: str | None = "stop"
+    cut_by: str = ""
 
     @property
     def text(self) -> str:
@@ -79,6 +83,7 @@ class Model(ABC):
     """A transport bound to one model. It makes a single attempt; retries are the caller's."""
 
     name: str
+    rate_scope: str | None = None  # models of one scope hold off together after a 429; `None` is this object alone
 
     @abstractmethod
     async def complete(self, request: Request, on_token: OnToken | None) -> Reply:
@@ -91,6 +96,10 @@ class Model(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise `ModelError` if a call is bound to fail, as for a missing key. Runs before any step does."""
+
+    async def acheck(self) -> None:
+        """`check`, without holding up the event loop where it has a library to load."""
+        self.check()
 
 
 class Watcher(Protocol):

@@ -1,0 +1,61 @@
+"""A request as plain turns of text, which every chat template takes, whether it knows of tools or not."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from flowgraph.models.base import Message, ModelError, Request, ToolSpec
+from flowgraph.models.request_body import schema_instruction, tool_entry, with_instruction
+
+CALLS_OPEN, CALLS_CLOSE = "<tool_call>", "</tool_call>"
+
+
+def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
+    turns: list[Message] = []
+    for message in request.messages:
+        role, text = message["role"], _text_of(message)
+        if role == "tool":
+            role, text = "user", f"The tool returned: {text}"
+        if calls := message.get("tool_calls"):
+            text += f"{CALLS_OPEN}{json.dumps([_written(call) for call in calls], ensure_ascii=False)}{CALLS_CLOSE}"
+        if turns and turns[-1]["role"] == role:  # many templates insist that roles alternate
+            turns[-1]["content"] += f"\n\n{text}"
+        else:
+            turns.append({"role": role, "content": text})
+    if tools:
+        turns = with_instruction(turns, _tool_instruction(tools))
+    if request.schema is not None:
+        turns = with_instruction(turns, schema_instruction(request.schema, has_tools=bool(tools)))
+    return turns
+
+
+def without_system_turn(turns: list[Message]) -> list[Message]:
+    system, first, *rest = turns
+    return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+
+
+def _text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    if any(part["type"] != "text" for part in content):
+        raise ModelError("an embedded model reads only text, and this prompt holds an image")
+    return "\n\n".join(part["text"] for part in content)
+
+
+def _written(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    with suppress(ValueError):
+        arguments = json.loads(arguments)
+    return {"name": call["function"]["name"], "arguments": arguments}
+
+
+def _tool_instruction(tools: Sequence[ToolSpec]) -> str:
+    listed = json.dumps([tool_entry(tool) for tool in tools], ensure_ascii=False)
+    return (
+        f"You have access to these tools:\n<tools>{listed}</tools>\n\n"
+        "To call tools, reply in exactly this format:\n"
+        f'{CALLS_OPEN}[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]{CALLS_CLOSE}\n'
+        "When a tool has returned what you need, or no tool is needed, answer without a call."
+    )

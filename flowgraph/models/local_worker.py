@@ -1,0 +1,102 @@
+"""The thread on which embedded models load and write, one reply at a time, since each reply uses every core."""
+
+import asyncio
+import atexit
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+from flowgraph.models.base import ModelError, OnToken, Reply, Request
+from flowgraph.models.loops import after_fork
+
+_LONGEST_STOP = 10.0
+
+
+class Abandoned(BaseException):
+    """Nobody waits for this reply any more."""
+
+
+@dataclass
+class _Job:
+    source: str
+    request: Request
+    deliver: Callable[[str | Reply | Exception], None]
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._engines: dict[str, Any] = {}
+        self.reset()
+        after_fork(self.reset)
+        atexit.register(self._stop)
+
+    def reset(self) -> None:
+        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._started = threading.Lock()
+        self._computing = threading.Lock()
+        self._exiting = False
+
+    def submit(self, job: _Job) -> None:
+        self._jobs.put(job)
+        if self._started.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="flowgraph-local", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self._run(self._jobs.get())
+
+    def _run(self, job: _Job) -> None:
+        def checkpoint() -> None:
+            if self._exiting or job.cancelled.is_set():
+                raise Abandoned
+
+        try:
+            checkpoint()
+            if job.source not in self._engines:
+                from flowgraph.models.local_engine import Engine
+                from flowgraph.models.local_files import load
+
+                self._engines[job.source] = Engine(*load(job.source, self._computing, checkpoint))
+            # Freeing a tensor enters torch too, so the traceback that holds them is dropped under the lock.
+            with self._computing, suppress(Abandoned):
+                job.deliver(self._engines[job.source].write(job.request, job.deliver, checkpoint))
+        except Abandoned:
+            pass
+        except ModelError as error:
+            job.deliver(ModelError(str(error)))
+        except Exception as error:  # transformers and torch raise every kind, and the thread must outlive them
+            job.deliver(ModelError(f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"))
+
+    def _stop(self) -> None:
+        """The process aborts if Python shuts down while a daemon thread is inside torch."""
+        self._exiting = True
+        self._computing.acquire(timeout=_LONGEST_STOP)
+
+
+_WORKER = _Worker()
+
+
+async def generate(source: str, request: Request, on_token: OnToken | None) -> Reply:
+    loop = asyncio.get_running_loop()
+    arrived: asyncio.Queue[str | Reply | Exception] = asyncio.Queue()
+
+    def deliver(news: str | Reply | Exception) -> None:
+        if on_token or not isinstance(news, str):
+            with suppress(RuntimeError):  # the caller's loop has ended
+                loop.call_soon_threadsafe(arrived.put_nowait, news)
+
+    job = _Job(source, request, deliver)
+    _WORKER.submit(job)
+    try:
+        while isinstance(news := await arrived.get(), str):
+            if on_token:
+                await on_token(news)
+    finally:
+        job.cancelled.set()
+    if isinstance(news, Exception):
+        raise news
+    return news

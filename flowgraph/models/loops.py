@@ -1,0 +1,93 @@
+"""Work that must stay off an event loop, and things that must end with one."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Generic
+
+from flowgraph.models.base import T
+
+_LONGEST_CLOSE = 2.0
+
+
+async def off_loop(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but neither the loop's end nor Ctrl-C waits for the thread."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="flowgraph-load", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+def after_fork(forget: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=forget)
+
+
+def never_finalize(inherited: object) -> None:
+    """A forked child shares its parent's sockets and selector, so closing them, even at exit, would cut the parent off."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+class PerLoop(Generic[T]):
+    """One value for each event loop, closed when the loop shuts down, or else at exit."""
+
+    def __init__(self, make: Callable[[], T], close: Callable[[T], Awaitable[None]]) -> None:
+        self._make = make
+        self._close = close
+        self._held: dict[asyncio.AbstractEventLoop, tuple[T, AsyncGenerator[None, None]]] = {}
+        atexit.register(self._close_at_exit)
+        after_fork(self._forget)
+
+    async def get(self) -> T:
+        loop = asyncio.get_running_loop()
+        if held := self._held.get(loop):
+            return held[0]
+        value = self._make()
+        keeper = self._keep(loop, value)
+        self._held[loop] = value, keeper
+        await anext(keeper)
+        for other in list(self._held):
+            if other.is_closed():
+                await self._release(other)
+        return value
+
+    async def _keep(self, loop: asyncio.AbstractEventLoop, value: T) -> AsyncGenerator[None, None]:
+        """A loop has no hook for its end, but `asyncio.run` closes the generators that were started on it."""
+        try:
+            yield
+        finally:
+            self._held.pop(loop, None)
+            await self._close(value)
+
+    async def _release(self, loop: asyncio.AbstractEventLoop) -> None:
+        if held := self._held.pop(loop, None):
+            with suppress(RuntimeError):  # a closed loop cannot see its sockets out; the collector does
+                await held[1].aclose()
+
+    def _close_at_exit(self) -> None:
+        for loop in list(self._held):
+            with suppress(TimeoutError):
+                if loop.is_running():
+                    asyncio.run_coroutine_threadsafe(self._release(loop), loop).result(_LONGEST_CLOSE)
+                elif loop.is_closed():
+                    asyncio.run(self._release(loop))
+                else:
+                    loop.run_until_complete(self._release(loop))
+
+    def _forget(self) -> None:
+        if self._held:
+            never_finalize(self._held)
+            self._held = {}
