@@ -1,0 +1,72 @@
+"""Parses flow text, and words the parser's complaints in the user's terms."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+
+from flowgraph import limits
+from flowgraph.syntax import builder
+from flowgraph.syntax.ast import Body, Position
+from flowgraph.syntax.errors import FlowError, Problems
+from flowgraph.syntax.layout import position_of, significant
+
+_WANTS_A_STEP = {"_ARROW", "_COMMA", "FAT_ARROW", "_COLON", "_LPAR"}
+_STARTS_A_STEP = {"NAME", "STRING", "_LPAR"}
+
+
+@cache
+def _lark() -> Lark:
+    grammar = files("flowgraph.grammar").joinpath("flow.lark").read_text("utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic", transformer=builder.Builder())
+
+
+def parse(source: str) -> Body:
+    """The AST of a flow. Raises `FlowError`."""
+    if len(source) > limits.text_bytes or len(source.encode(errors="replace")) > limits.text_bytes:
+        raise FlowError(limits.past("text_bytes", "The flow's text has too many bytes"))
+    text = source.replace("\r\n", "\n").replace("\r", "\n")
+    problems = Problems(lambda: text)
+    reset = builder.problems.set(problems)
+    parser: Any = _lark().parse_interactive(text)
+    previous: Token | None = None
+    try:
+        for token in significant(parser.lexer_thread.lex(None), problems):
+            parser.feed_token(token)
+            previous = token
+        if previous is None:
+            raise problems.fatal("The flow is empty. Write steps, as in 'researcher -> writer'.", Position())
+        body: Body = parser.feed_eof(previous)
+    except UnexpectedCharacters as error:
+        raise _stray(problems, text, error) from None
+    except UnexpectedToken as error:
+        raise _unexpected(problems, error.token, previous) from None
+    finally:
+        builder.problems.reset(reset)
+    problems.check()
+    return body
+
+
+def _stray(problems: Problems, text: str, error: UnexpectedCharacters) -> FlowError:
+    position = Position(error.line, error.column)
+    if error.char in "\"'“”„‘’":
+        return problems.fatal("This quote is never closed.", position)
+    return problems.fatal(builder.stray(error.char), position, "->" if error.char in ">|" else None)
+
+
+def _unexpected(problems: Problems, token: Token, previous: Token | None) -> FlowError:
+    position = position_of(token)
+    if previous is not None and previous.type == "_EQUALS":
+        return problems.fatal("A value is missing after '='.", position_of(previous))
+    if previous is not None and previous.type in _WANTS_A_STEP:
+        if token.type == "$END":
+            return problems.fatal(f"A step is missing after '{previous}'.", position_of(previous))
+        return problems.fatal(f"A step is missing between '{previous}' and '{token}'.", position)
+    if token.type in _STARTS_A_STEP:
+        return problems.fatal(f"'->' or ',' is missing before '{token}'.", position)
+    if token.type in _WANTS_A_STEP and (previous is None or previous.type in ("_SEPARATOR", "_LBRACE")):
+        return problems.fatal(f"A step is missing before '{token}'.", position)
+    if token.type == "$END":
+        return problems.fatal("The flow ends too early.", position)
+    return problems.fatal(f"'{token}' cannot stand here.", position)
