@@ -1,0 +1,208 @@
+"""Resolves references, and notes what each node reads for the optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from flowgraph.compiler.graph import Body, Node, Reference
+from flowgraph.compiler.schemas import Shape
+from flowgraph.syntax import Problems, nearest
+from flowgraph.syntax.ast import Position
+
+
+@dataclass(frozen=True, slots=True)
+class Resolved:
+    reference: Reference
+    shape: Shape  # of one value
+    fan_outs: int  # how many `each` blocks turn that value into a list
+
+    @property
+    def seen_shape(self) -> Shape:
+        return Shape.of({"type": "array"}) if self.fan_outs else self.shape
+
+
+class Names:
+    """The names of one body."""
+
+    def __init__(self, body: Body, outer: Scope | None, item: Shape) -> None:
+        self.body = body
+        self.outer = outer
+        self.item = item
+        self.first_rank: dict[str, int] = {}
+        for node in body.order:
+            for name in names_in(node):
+                self.first_rank.setdefault(name, node.rank)
+        self._latest: dict[str, dict[Node, Node | None]] = {}
+
+    def ancestor(self, name: str, node: Node) -> Node | None:
+        """The last-written ancestor that is or holds `name`. Answers are kept, so a name costs one walk in all."""
+        floor = self.first_rank.get(name, node.rank)
+        if floor >= node.rank:
+            return None
+        latest = self._latest.setdefault(name, {})
+        stack = [node]
+        while stack:
+            top = stack.pop()
+            if top in latest:
+                continue
+            parents = [parent for parent in top.parents if parent.rank >= floor]
+            if unknown := [parent for parent in parents if parent not in latest]:
+                stack += [top, *unknown]
+                continue
+            found = [parent for parent in parents if holds(parent, name)]
+            found += filter(None, map(latest.get, parents))
+            latest[top] = max(found, key=lambda holder: holder.index, default=None)
+        return latest[node]
+
+
+def names_in(node: Node) -> Iterator[str]:
+    if node.named:
+        yield node.name
+    if node.step.exports:
+        for arm in node.step.arms:
+            yield from arm.exports
+
+
+def holds(node: Node, name: str) -> bool:
+    return (node.named and node.name == name) or (node.step.exports and any(name in a.exports for a in node.step.arms))
+
+
+def sources_of(node: Node) -> Iterator[Node]:
+    """The `each` blocks that the items of `node` came through, nearest first."""
+    while (source := node.step.source) and source.kind == "step" and (holder := source.node) and holder.step.fans_out:
+        yield holder
+        node = holder
+
+
+def bind_body(body: Body, problems: Problems, outer: Scope | None = None, item: Shape | None = None) -> Names:
+    names = Names(body, outer, item or Shape())
+    for node in body.order:
+        node.step.bind(Scope(node, names, problems))
+    return names
+
+
+class Scope:
+    """What one node can see."""
+
+    def __init__(self, node: Node, names: Names, problems: Problems) -> None:
+        self.node = node
+        self.names = names
+        self.problems = problems
+
+    def error(self, message: str, position: Position | None = None, suggestion: str | None = None) -> None:
+        self.problems.add(message, position or self.node.position, suggestion)
+
+    def enter(self, arm: Body, item: Shape | None = None) -> Scope:
+        """Bind a block's arm, and give the scope of its end."""
+        names = bind_body(arm, self.problems, self, item)
+        end = Node(arm, len(arm.nodes), "", self.node.position, self.node.step, rank=len(arm.nodes))
+        end.parents = tuple(arm.sinks)
+        return Scope(end, names, self.problems)
+
+    def read_input(self) -> None:
+        for parent in self.node.parents:
+            self.node.reads[parent] = False
+            parent.is_read = True
+        outer = self.names.outer
+        if not self.node.parents and outer and not outer.node.step.fans_out:
+            outer.read_input()
+
+    def read_all(self) -> None:
+        for scope in self._outward():
+            scope.node.reads_all = True
+
+    def knows(self, text: str) -> bool:
+        return self._lookup(text) is not None
+
+    def resolve(self, text: str, what: str, position: Position | None = None) -> Resolved | None:
+        """Resolve `text`, which `what` uses, and keep it in the node's references. A mistake is reported."""
+        reference = self._lookup(text)
+        if reference is None:
+            self._report_unknown(text, what, position)
+            return None
+        shape, fan_outs = self._note_read(reference)
+        declared = bool(reference.fields)
+        for depth, name in enumerate(reference.fields):
+            known = None if name.isdecimal() and shape.allows("array") else shape.fields
+            if known is not None and name not in known:
+                holder = ".".join((reference.name, *reference.fields[:depth]))
+                has = f"Its fields are {', '.join(known)}." if known else f"It gives {shape}."
+                advice = " Give it an output schema." if str(shape) == "text" and not depth else ""
+                message = f"{what} uses '{text}', but '{holder}' has no field '{name}'. {has}{advice}"
+                self.error(message, position, nearest(name, known))
+                return None
+            declared = declared and known is not None
+            shape = shape.field(name)
+        reference = self.node.references[text] = replace(reference, declared=declared)
+        return Resolved(reference, shape, fan_outs)
+
+    def _outward(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.names.outer
+
+    def _lookup(self, text: str) -> Reference | None:
+        parts = text.split(".")
+        for length in range(min(len(parts), 64), 0, -1):
+            if reference := self._find(text, ".".join(parts[:length]), tuple(parts[length:]), 0):
+                return reference
+        return None
+
+    def _find(self, text: str, name: str, fields: tuple[str, ...], up: int) -> Reference | None:
+        body, outer = self.names.body, self.names.outer
+        if node := self.names.ancestor(name, self.node):
+            return Reference(text, name, fields, "step", up, node)
+        if name == body.item_name:
+            return Reference(text, name, fields, "item", up)
+        if outer is None:
+            return Reference(text, name, fields, "task") if name == "task" else None
+        outside = outer._find(text, name, fields, up + 1)
+        if outer.node.step.repeats and name in body.exports:
+            return Reference(text, name, fields, "previous", up, body.exports[name], outside)
+        return outside
+
+    def _note_read(self, reference: Reference) -> tuple[Shape, int]:
+        scopes = list(self._outward())
+        if reference.first_round:
+            self._note_read(reference.first_round)
+        if (node := reference.node) is None:
+            return scopes[reference.up].names.item if reference.kind == "item" else Shape(), 0
+        if reference.kind == "step":
+            reader = scopes[reference.up].node
+            # All that an `each` resolves for itself is its list.
+            only_own = node.step.fans_out and (node in sources_of(reader) if reference.up else reader.step.fans_out)
+            reader.reads[node] = reader.reads.get(node, True) and only_own
+        fan_outs, aligned = 0, False
+        while True:
+            if node.step.fans_out:
+                if aligned:
+                    return Shape(), 0  # how many levels the item came through is known only as it runs
+                aligned = any(node in sources_of(scope.node) for scope in scopes[1:])
+                fan_outs += not aligned
+            if node.named and node.name == reference.name:
+                break
+            holders = [arm.exports[reference.name] for arm in node.step.arms if reference.name in arm.exports]
+            if len(holders) > 1:
+                for holder in holders:
+                    holder.is_read = True
+                return Shape(), fan_outs
+            node = holders[0]
+        node.is_read = True
+        if not (reference.fields or self.node.step.arms):
+            return Shape(), fan_outs  # a function's schema is slow to derive, and nothing here would check it
+        return Shape.of(node.step.arms[0].schema if node.step.fans_out else node.step.schema), fan_outs
+
+    def _report_unknown(self, text: str, what: str, position: Position | None) -> None:
+        visible = ["task"]
+        for scope in self._outward():
+            visible += [name for ancestor in scope.node.ancestors() for name in names_in(ancestor)]
+            visible += filter(None, [scope.names.body.item_name])
+        name = text.split(".")[0]
+        if any(name in scope.names.body.exports for scope in self._outward()):
+            self.error(f"{what} uses '{text}', but '{name}' does not run before it.", position)
+        else:
+            in_scope = ", ".join(list(dict.fromkeys(visible))[:12])
+            message = f"{what} uses '{text}', which is not in scope. In scope: {in_scope}."
+            self.error(message, position, nearest(name, visible))
