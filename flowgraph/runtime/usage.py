@@ -1,6 +1,8 @@
 """What model calls used and cost."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,3 +35,7 @@ class Usage:
 
     def to_dict(self) -> dict[str, int | float | None]:
         return {name: getattr(self, name) for name in (*self.__slots__, "total_tokens")}
+
+    @classmethod
+    def from_dict(cls, counts: Mapping[str, Any]) -> "Usage":
+        return cls(*(counts[name] for name in cls.__slots__))

@@ -1,0 +1,105 @@
+"""Where users' functions run: on the loop, on threads, or wherever a run's `executor` sends them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+T = TypeVar("T")
+_IDLE_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """What a step asks of an executor that places work."""
+
+    cpus: float | None = None
+    gpus: float | None = None
+
+
+@runtime_checkable
+class Executor(Protocol):
+    async def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], resources: Resources
+    ) -> Any:
+        """Run a function step or a tool, sync or async, once."""
+
+
+def executor_named(choice: Any) -> Executor | None:
+    """`None` stands for this process."""
+    if choice is None or choice == "threads":
+        return None
+    if isinstance(choice, Executor):
+        return choice
+    raise ValueError(f"executor must be 'threads' or an object with `call`, not {choice!r}.")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def on_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call = partial(contextvars.copy_context().run, _call, function, args, kwargs)
+    value, error = await asyncio.get_running_loop().run_in_executor(_threads, call)
+    if error:
+        raise error
+    # A lambda or a decorator may hand back a coroutine.
+    return await value if inspect.isawaitable(value) else value
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, BaseException | None]:
+    try:
+        return function(*args, **kwargs), None
+    except BaseException as error:  # as a value, because a future refuses `StopIteration` and would never end
+        return None, error
+
+
+class _Threads(futures.Executor):
+    """As many threads as there are calls. The standard pool has a cap, and holds the exit up for a cancelled call."""
+
+    def __init__(self) -> None:
+        self._work: queue.SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> futures.Future[T]:
+        future: futures.Future[T] = futures.Future()
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="flowgraph-step", daemon=True).start()
+        self._work.put((future, partial(function, *args, **kwargs)))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._perform(*self._work.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+
+    def _perform(self, future: futures.Future[Any], call: Callable[[], Any]) -> None:
+        wanted = future.set_running_or_notify_cancel()
+        outcome = call() if wanted else None
+        self._idle.release()  # before the result, or the next step of a chain would start another thread
+        if wanted:
+            future.set_result(outcome)
+
+
+_threads = _Threads()
+
+
+def _forget_threads() -> None:
+    global _threads
+    _threads = _Threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

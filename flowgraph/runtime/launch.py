@@ -1,0 +1,259 @@
+"""Starts a run and sees it to its end: the one path under `run`, `stream`, `map`, `resume`, tools and nested flows."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from flowgraph.compiler.graph import Body, Node
+from flowgraph.runtime.bridge import blocks_outer_loop, enclosing_job, on_loop
+from flowgraph.runtime.events import Listener
+from flowgraph.runtime.frame import Frame, raise_unless_completed
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.options import Options
+from flowgraph.runtime.outcome import Failure, Interrupt, SetupError, StoreError, describe
+from flowgraph.runtime.result import RunResult
+from flowgraph.runtime.run import Run, Shared, new_run_id
+from flowgraph.runtime.values import digest, plain
+from flowgraph.syntax import nearest
+from flowgraph.syntax.names import canonical
+
+R = TypeVar("R", bound=RunResult)
+T = TypeVar("T")
+_CANCEL_SECONDS = 1.0
+
+tool_call_key: ContextVar[tuple[Job, str] | None] = ContextVar("flowgraph_tool_call", default=None)
+"""Set in a tool call. A replayed call starts no run, so runs are numbered within a call and not within the step."""
+
+
+@dataclass(frozen=True)
+class Program(Generic[R]):
+    """A compiled flow that can be run."""
+
+    body: Body
+    source: str
+    result_type: type[R]
+
+    async def run(
+        self,
+        task: Any,
+        options: Options,
+        listeners: Sequence[Listener] = (),
+        answers: Mapping[str, Any] | None = None,
+    ) -> R:
+        """A failure is in the result and is not raised. Inside a step, the run joins the outer one."""
+        return await _joining(lambda job: self._run(task, options, job, Shared.of(options, job), listeners, answers))
+
+    async def run_inline(self, job: Job, task: Any, options: Options, tag: str = "") -> R:
+        """Run as a part of `job`, whose flow fails if this one does."""
+        return await self._run(task, options, job, Shared.of(options, job), inline_tag=tag)
+
+    async def map(
+        self,
+        tasks: Iterable[Any],
+        options: Options,
+        listeners: Sequence[Listener] = (),
+        on_result: Callable[[int, R], None] | None = None,
+    ) -> list[R]:
+        """A run for each task, under one `concurrency` and one budget."""
+        tasks = list(tasks)
+        batch = options.run_id or new_run_id()
+        seen: Counter[str] = Counter()
+        results: dict[int, R] = {}
+        queue = enumerate(tasks)
+
+        async def work(job: Job | None, shared: Shared) -> None:
+            for index, task in queue:
+                # Named by its value, so that a task keeps its run when others are added or moved.
+                name = digest(task).hex()[:12]
+                seen[name] += 1
+                own = replace(options, run_id=f"{batch}/{name}-{seen[name]}") if options.store or not job else options
+                results[index] = await self._run(task, own, job, shared, listeners, raise_interrupts=False)
+                if on_result:
+                    on_result(index, results[index])
+                await asyncio.sleep(0)  # a task that is refused at once must not hold up the loop
+
+        async def work_all(job: Job | None) -> None:
+            shared = Shared.of(options, job, batch)
+            with ExitStack() as stack:
+                if options.store:
+                    from flowgraph.runtime.store import Store
+
+                    stack.enter_context(stack.enter_context(Store.open(options.store)).claim(batch))
+                # A run under way always has a step ready, so this many keep every slot busy.
+                workers = [asyncio.create_task(work(job, shared)) for _ in range(min(len(tasks), shared.slots.size))]
+                try:
+                    await asyncio.gather(*workers)
+                finally:
+                    for worker in workers:
+                        worker.cancel()
+                    await asyncio.gather(*workers, return_exceptions=True)
+            for result in results.values():
+                _pass_interrupt_on(result.frame.run)
+
+        await _joining(work_all)
+        return [results[index] for index in range(len(tasks))]
+
+    async def _run(
+        self,
+        task: Any,
+        options: Options,
+        parent: Job | None,
+        shared: Shared,
+        listeners: Sequence[Listener] = (),
+        answers: Mapping[str, Any] | None = None,
+        inline_tag: str | None = None,
+        raise_interrupts: bool = True,
+    ) -> R:
+        run = Run(options, parent, shared, listeners, inline=inline_tag is not None)
+        root = run.root = Frame(self.body, run, parent, task)
+        if parent and inline_tag is not None:
+            root.tag = inline_tag
+            root.previous, root.tip = parent.frames[-1] if parent.frames else None, parent.tip
+        elif parent:
+            root.caught = True
+            root.tag = self._tag(parent, task)
+            if parent.run.loop is not run.loop:
+                root.clocks = ()
+        needed = _cull(root, options.targets) if options.targets else None
+        if not run.inline:
+            self._prepare(run, needed)
+        async with run.exits:
+            if options.store or options.cache:
+                self._open_store(run, task, shared.batch, answers)
+            try:
+                await _drive(run, needed)
+            except BaseException as error:
+                if run.how_to_resume:
+                    error.add_note(run.how_to_resume.strip())
+                raise
+            finally:
+                result = self._finish(run)
+        if isinstance(run.interruption, KeyboardInterrupt | asyncio.CancelledError):
+            raise run.interruption
+        if run.inline:
+            raise_unless_completed([root])
+        elif raise_interrupts:
+            _pass_interrupt_on(run)
+        return result
+
+    def _tag(self, parent: Job, task: Any) -> str:
+        """Tells this run from the others that the same step starts."""
+        call = tool_call_key.get()
+        name = digest(call[1] if call and call[0] is parent else "", self.source, task).hex()
+        if parent.started_runs is None:
+            parent.started_runs = Counter()
+        parent.started_runs[name] += 1
+        return f"{name}.{parent.started_runs[name]}"
+
+    def _prepare(self, run: Run, needed: set[Node] | None) -> None:
+        checks = self.body.checks
+        if needed is not None:
+            checks = [*needed, *(check for node in needed for body in node.step.bodies for check in body.checks)]
+        for node in checks:
+            try:
+                node.step.prepare(run)
+            except Exception as error:
+                run.failure = Failure(node.name, None, describe(error), exception=error)
+                message = f"Step '{node.name}' cannot run: {error}"
+                raise SetupError(message, self.result_type(run, self.source), node.name, error) from error
+
+    def _open_store(self, run: Run, task: Any, batch: str | None, answers: Mapping[str, Any] | None) -> None:
+        from flowgraph.runtime.approvals import record_answers
+        from flowgraph.runtime.journal import Journal
+        from flowgraph.runtime.store import Store
+
+        options, stack = run.options, run.exits
+        if options.cache:
+            run.cache = stack.enter_context(
+                Store.open(options.store or True if options.cache is True else options.cache)
+            )
+        if options.store:
+            store = stack.enter_context(Store.open(options.store))
+            stack.enter_context(store.claim(run.id))
+            if answers:
+                record_answers(store, store.run(run.id), answers)
+            settings = {name: plain(getattr(options, name)) for name in ("images", "history", "targets", "origin")}
+            # A name with an address may hold credentials, and then the caller has to give it again.
+            settings["model"] = options.model if isinstance(options.model, str) and _is_bare(options.model) else None
+            run.journal = Journal(store, run.id, task, self.source, settings, batch)
+            run.root.place = ""
+            if options.retry_failed:
+                run.journal.forget_failures()
+
+    def _finish(self, run: Run) -> R:
+        result = self.result_type(run, self.source)
+        if run.journal and run.options.store:
+            pending = [request.id for request in result.pending]
+            try:
+                run.journal.finish(result.status, pending, lambda: (result.to_dict(outputs=False), result.trace))
+            except StoreError as error:
+                run.failure = run.failure or Failure("store", None, str(error), exception=error)
+                return self.result_type(run, self.source)
+        return result
+
+
+def _is_bare(model: str) -> bool:
+    address = model.partition("://")[2]
+    return "@" not in address and "?" not in address
+
+
+async def _joining(start: Callable[[Job | None], Awaitable[T]]) -> T:
+    """Call `start` with the enclosing step, on that step's loop, and with its slot lent out."""
+    job = enclosing_job()
+    if job is None or blocks_outer_loop.get() is job:
+        return await start(job)
+    if job.run.loop is not asyncio.get_running_loop():
+        return await on_loop(_joining(start), job.run.loop)
+    try:
+        with job.lending_slot():
+            return await start(job)
+    finally:
+        await job.regain_slot()
+
+
+async def _drive(run: Run, needed: set[Node] | None) -> None:
+    timeout = run.options.timeout
+    late = TimeoutError(f"no result within the timeout of {timeout:g} s") if timeout else None
+    cut: asyncio.Future[None] = run.loop.create_future()
+    root = run.root
+    root.on_end = lambda _: None if cut.done() else cut.set_result(None)
+    root.start(needed)
+    run.slots.grant()
+    try:
+        await asyncio.wait([cut], timeout=timeout)
+        if late and not cut.done():
+            run.cancel(late)
+    except asyncio.CancelledError as cancellation:
+        run.cancel(cancellation)
+        raise
+    finally:
+        if not cut.done():  # a step that ignores its cancellation is left behind
+            await asyncio.wait([cut], timeout=_CANCEL_SECONDS)
+
+
+def _pass_interrupt_on(run: Run) -> None:
+    """A joined run that is paused, refused or stopped from outside does the same to the step that started it."""
+    if run.parent is None:
+        return
+    if run.root.status != "completed":
+        run.parent.check_not_stopped()
+    if run.root.status in ("paused", "stopped") and not run.options.store and not run.failure:
+        raise Interrupt(run.root.status)
+
+
+def _cull(root: Frame, targets: Sequence[str]) -> set[Node]:
+    exports = root.body.exports
+    for target in targets:
+        if canonical(target) not in exports:
+            near = nearest(target, exports)
+            raise ValueError(
+                f"The target '{target}' is not in the flow." + (f" Did you mean '{near}'?" if near else "")
+            )
+    root.sinks = list(dict.fromkeys(exports[canonical(target)] for target in targets))
+    return {node for sink in root.sinks for node in (sink, *sink.ancestors())}

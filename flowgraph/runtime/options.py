@@ -1,0 +1,74 @@
+"""A run's options, checked."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from flowgraph.syntax import nearest
+
+DEFAULT_CONCURRENCY = 16
+StorePath = str | os.PathLike[str] | bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """`None` means the outer run's value, or else the default."""
+
+    concurrency: int | None = None
+    timeout: float | None = None
+    step_timeout: float | None = None
+    max_calls: int | None = None
+    max_cost: float | None = None
+    model: Any = field(default=None, repr=False)
+    images: Sequence[Any] | None = None
+    history: Sequence[dict[str, Any]] | None = None
+    deps: Any = field(default=None, repr=False)
+    targets: Sequence[str] | None = None
+    optimize: bool | None = None
+    store: StorePath = None
+    run_id: str | None = None
+    cache: StorePath = None
+    retry_failed: bool = False
+    executor: Any = None
+    # For a front end: JSON kept with a stored run, which says how to build its flow again.
+    origin: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Options:
+        for name, value in given.items():
+            if name not in cls.__slots__:
+                near = nearest(name, [*(option.name for option in fields(cls)), "progress"])
+                raise TypeError(f"'{name}' is not a run option." + (f" Did you mean '{near}'?" if near else ""))
+            if value is not None and name in _NUMBERS:
+                check_number(name, value, *_NUMBERS[name])
+        lone: dict[str, Any] = {
+            name: [given[name]] for name in ("images", "targets") if isinstance(given.get(name), str | os.PathLike)
+        }
+        options = cls(**given | lone)
+        if options.run_id is not None and not (isinstance(options.run_id, str) and options.run_id):
+            raise ValueError(f"run_id must be text, not {options.run_id!r}.")
+        history = options.history or ()
+        if isinstance(history, str) or not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in history):
+            raise ValueError("history must be a list of messages with 'role' and 'content', such as result.history.")
+        return options
+
+
+_NUMBERS: dict[str, tuple[type, float]] = {
+    "concurrency": (int, 1),
+    "max_calls": (int, 0),
+    "max_cost": (float, 0),
+    "timeout": (float, math.ulp(0)),
+    "step_timeout": (float, math.ulp(0)),
+}
+
+
+def check_number(name: str, value: Any, kind: type, least: float) -> None:
+    if isinstance(value, bool) or not (
+        isinstance(value, int | float) and isinstance(value, kind | int) and least <= value
+    ):
+        bound = "above 0" if 0 < least < 1 else f"of at least {least:g}"
+        raise ValueError(f"{name} must be a {'whole ' if kind is int else ''}number {bound}, not {value!r}.")

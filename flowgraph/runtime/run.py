@@ -1,0 +1,176 @@
+"""The state that a run's steps share. A run started inside a step joins the outer one through `parent`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from flowgraph import limits
+from flowgraph.runtime.budget import Budget
+from flowgraph.runtime.events import Listener
+from flowgraph.runtime.executors import Executor, executor_named
+from flowgraph.runtime.frame import Frame
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.options import DEFAULT_CONCURRENCY, Options
+from flowgraph.runtime.outcome import Failure, Interrupt, LimitError, StoreError
+from flowgraph.runtime.slots import Slots
+from flowgraph.runtime.usage import Usage
+
+if TYPE_CHECKING:
+    from flowgraph.runtime.approvals import Pending
+    from flowgraph.runtime.journal import Journal
+    from flowgraph.runtime.store import Store
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%m%d-%H%M')}-{secrets.token_hex(5)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """The limits that the runs of one `map` have in common."""
+
+    slots: Slots
+    budget: Budget | None
+    batch: str | None = None
+
+    @classmethod
+    def of(cls, options: Options, parent: Job | None, batch: str | None = None) -> Shared:
+        if parent is None:
+            slots = Slots(options.concurrency or DEFAULT_CONCURRENCY)
+        elif parent.run.loop is not asyncio.get_running_loop():
+            # The step blocks the outer loop, which can grant nothing. It has its own slot, and those that are free.
+            slots = Slots(min(options.concurrency or parent.slots.size, parent.slots.free + 1))
+        else:
+            slots = Slots(options.concurrency, parent.slots) if options.concurrency else parent.slots
+        limited = options.max_calls is not None or options.max_cost is not None
+        return cls(slots, Budget(options.max_calls, options.max_cost) if limited else None, batch)
+
+
+class Run:
+    root: Frame
+    journal: Journal | None = None
+    cache: Store | None = None
+    failure: Failure | None = None  # what ended it
+    interruption: BaseException | None = None  # what cancelled it
+    stop_reason: str | None = None
+    usage = Usage()
+
+    def __init__(
+        self, options: Options, parent: Job | None, shared: Shared, listeners: Sequence[Listener], inline: bool
+    ) -> None:
+        """An `inline` run is a step of its parent's flow. Any other is started by code, which may catch its failure."""
+        self.options = options
+        self.parent = parent
+        self.inline = inline
+        self.outer: Run | None = parent.run if parent else None
+        outer = self.outer
+        self.top: Run = outer.top if outer else self
+        self.loop = asyncio.get_running_loop()
+        self.context = contextvars.copy_context()
+        self.started = self.loop.time()
+        self.slots = shared.slots
+        self.budget = shared.budget
+        self.listeners: tuple[Listener, ...] = (*(outer.listeners if outer else ()), *listeners)
+        self.streams = any(getattr(listener, "wants_tokens", False) for listener in self.listeners)
+        self.id: str = options.run_id or (outer.id if outer and not options.store else new_run_id())
+        self.caught: list[Failure] = []
+        self.pending: dict[str, Pending] = {}
+        self.nodes = 0
+        self.exits = AsyncExitStack()  # what the run holds open, such as its store or a connection for its tools
+        self.loaded_images: dict[Any, Any] = {}
+        self.digests: dict[int, tuple[Any, str]] = {}  # by id, of the values that approvals depend on
+        self.texts: dict[str, str] = outer.texts if outer else {}  # so that prompts share the parts they repeat
+        self.step_timeout: float | None = self._setting("step_timeout")
+        self.model: Any = self._setting("model")
+        self.deps: Any = self._setting("deps")
+        self.optimize: bool = self._setting("optimize") is not False
+        self.executor: Executor | None = (
+            executor_named(options.executor) if options.executor or not outer else outer.executor
+        )
+        # An agent that is called as a tool, or by a function, sees only the request put to it.
+        self.images: Sequence[Any] = options.images or (outer.images if outer and inline else ())
+        self.history: Sequence[dict[str, Any]] = options.history or (outer.history if outer and inline else ())
+        if outer:
+            self.journal, self.cache = outer.journal, outer.cache
+
+    def _setting(self, name: str) -> Any:
+        value = getattr(self.options, name)
+        return getattr(self.outer, name) if value is None and self.outer else value
+
+    def outward(self) -> Iterator[Run]:
+        run: Run | None = self
+        while run:
+            yield run
+            run = run.outer
+
+    def sharing_journal(self) -> list[Run]:
+        """This run and those around it, out to the one that opened the journal."""
+        return [run for run in self.outward() if run.journal is self.journal]
+
+    @property
+    def max_cost(self) -> float | None:
+        return next((r.budget.max_cost for r in self.outward() if r.budget and r.budget.max_cost is not None), None)
+
+    @property
+    def how_to_resume(self) -> str:
+        if self.journal is None or not self.options.store:
+            return ""
+        store = "True" if self.options.store is True else repr(str(self.options.store))
+        return f"\nThe work so far is stored. To carry on: resume({self.id!r}, store={store})"
+
+    def fail(self, failure: Failure) -> None:
+        """End the run: nothing new starts, and what is in flight finishes."""
+        self.failure = self.failure or failure
+        if self.outer and self.inline and not self.root.caught:
+            self.outer.fail(failure)
+        self.root.stop(cancel=False)
+
+    def cancel(self, cause: BaseException) -> None:
+        self.interruption = self.interruption or cause
+        self.root.stop(cancel=True)
+
+    def count_nodes(self, frame: Frame) -> None:
+        top = self.top
+        top.nodes += len(frame.jobs)
+        if top.nodes > limits.nodes or frame.depth > limits.nesting:
+            name, what = (
+                ("nodes", "has too many nodes") if top.nodes > limits.nodes else ("nesting", "nests too deeply")
+            )
+            frame.stopped = True
+            top.fail((frame.owner or frame.jobs[0]).blame(LimitError(limits.past(name, f"The run {what}"))))
+
+    def admit_call(self, job: Job) -> None:
+        """Count a model call that is about to be sent, or end the run whose budget forbids it."""
+        budgets = [(run, run.budget) for run in self.outward() if run.budget]
+        for run, budget in reversed(budgets):
+            if refusal := budget.refusal():
+                run.fail(job.blame(refusal))
+                raise Interrupt("cancelled")
+        for _, budget in budgets:
+            budget.calls += 1
+
+    def spend(self, job: Job, usage: Usage) -> None:
+        job.usage += usage
+        for run in self.outward():
+            run.usage += usage
+            if run.budget:
+                run.budget.spend(usage.cost)
+
+    def note_caught(self, frame: Frame) -> None:
+        """List a failure that a block goes on from, and store it, so that a resume does not repeat what follows."""
+        assert frame.failure
+        for run in self.outward():
+            run.caught.append(frame.failure)
+        try:
+            for job in frame.walk():
+                if job.status == "failed" and job.failure and job.key and job.run.journal:
+                    job.run.journal.keep_failure(job.key, job.failure)
+        except StoreError as error:
+            self.top.fail(frame.jobs[0].blame(error))
