@@ -1,0 +1,133 @@
+"""The definition of an agent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
+
+from flowgraph.agents.agent_step import AgentStep
+from flowgraph.agents.output import complaints
+from flowgraph.agents.tools import FlowTool
+from flowgraph.compiler.compile import compile_step
+from flowgraph.models import Model, RateLimit
+from flowgraph.runtime.bridge import run_sync
+from flowgraph.runtime.launch import Program
+from flowgraph.runtime.options import Options
+from flowgraph.runtime.result import RunResult
+from flowgraph.syntax import nearest
+
+SPELLINGS = {"agent_name": "name", "agent_description": "description", "model_name": "model"}
+
+
+class AgentError(TypeError, ValueError):
+    """An agent's definition is wrong."""
+
+
+class Agent(BaseModel):
+    """A model with instructions, tools and an output schema. It holds no run state, so any runs may share it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    name: str = Field(pattern=r"\S")
+    system_prompt: str = ""
+    description: str = ""
+    model: str | InstanceOf[Model] | None = None
+    tools: tuple[Any, ...] = ()
+    output: Any = None
+    prompt: str | None = None
+    context: Literal["input"] | tuple[str, ...] | None = None
+    retries: int = Field(default=2, ge=0)
+    max_turns: int = Field(default=25, ge=1)
+    max_loops: int = Field(default=1, ge=1)
+    rate_limit: InstanceOf[RateLimit] | None = None
+    base_url: str | None = None
+    api_key: str | None = Field(default=None, exclude=True)
+    temperature: float | None = Field(default=None, ge=0)
+    max_tokens: int | None = Field(default=None, ge=1)
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    def __init__(self, name: str | None = None, **settings: Any) -> None:
+        settings = _respelled(settings if name is None else {"name": name, **settings})
+        if isinstance(context := settings.get("context"), str) and context != "input":
+            raise AgentError(f"context is 'input' or a list of references, such as [{context!r}].")
+        if settings.get("prompt") is not None and context is not None:
+            raise AgentError("An agent with a prompt sees exactly that, so it cannot have a context as well.")
+        try:
+            super().__init__(**settings)
+            self.as_step()
+        except ValidationError as error:
+            raise AgentError(f"Agent {settings.get('name', '')!r}: {'; '.join(complaints(error))}") from None
+        except (ValueError, TypeError) as error:
+            raise AgentError(f"Agent {self.name!r}: {error}") from error
+
+    @property
+    def agent_name(self) -> str:
+        return self.name
+
+    @property
+    def agent_description(self) -> str:
+        return self.description
+
+    @property
+    def model_name(self) -> str | Model | None:
+        return self.model
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed."""
+        return type(self)(**{name: getattr(self, name) for name in Agent.model_fields} | _respelled(changes))
+
+    def model_copy(self, *, update: Any = None, deep: bool = False) -> Self:
+        return self.replace(**update or {})  # pydantic's own would keep the step that was built for the original
+
+    @cached_property
+    def _step(self) -> AgentStep:
+        return AgentStep(self)
+
+    @cached_property
+    def _program(self) -> Program[RunResult]:
+        name = "agent" if self.name == "task" else self.name
+        return Program(compile_step(name, self._step), name, RunResult)
+
+    def as_step(self) -> AgentStep:
+        return self._step
+
+    def as_tool(self, name: str | None = None, description: str | None = None) -> FlowTool:
+        """The agent as a tool for another. It sees only the request put to it."""
+        return FlowTool(self._program, name or self.name, description or self.description)
+
+    async def arun(self, task: Any, **options: Any) -> Any:
+        result = await self._program.run(task, Options.of(options))
+        result.raise_for_status()
+        return result.output
+
+    def run(self, task: Any, **options: Any) -> Any:
+        """The agent's output for `task`. Takes a flow's run options, and raises `RunError`."""
+        return run_sync(self.arun(task, **options))
+
+    __call__ = run
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr_args__(self) -> Sequence[tuple[str, Any]]:
+        # Keys hide in `options` and in addresses as well as in `api_key`.
+        model = self.model.partition("@")[0] if isinstance(self.model, str) else self.model and self.model.name
+        return [("name", self.name), ("model", model)]
+
+
+def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for spelling, value in settings.items():
+        name = SPELLINGS.get(spelling, spelling)
+        if name not in Agent.model_fields:
+            near = nearest(name, [*Agent.model_fields, *SPELLINGS])
+            raise AgentError(f"An agent has no setting '{spelling}'." + (f" Did you mean '{near}'?" if near else ""))
+        if fields.setdefault(name, value) != value:
+            raise AgentError(f"The setting '{name}' is given twice, under two spellings.")
+    return fields

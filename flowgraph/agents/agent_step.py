@@ -1,0 +1,88 @@
+"""An `Agent` as a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from flowgraph.agents.conversation import Conversation, image_parts
+from flowgraph.agents.output import Output
+from flowgraph.agents.prompted import Parts, Prompted
+from flowgraph.agents.tools import Tool, as_tool, by_wire_name
+from flowgraph.compiler.bounds import Bounds
+from flowgraph.compiler.graph import Node, Schema
+from flowgraph.models import Model, ModelError, resolve_model
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.run import Run
+from flowgraph.runtime.values import digest
+
+if TYPE_CHECKING:
+    from flowgraph.agents.agent import Agent
+
+
+class AgentStep(Prompted):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent.prompt, agent.context)
+        self.agent = agent
+        self.description = agent.description
+        self.output = None if agent.output in (None, str) else Output(agent.output)
+        self.tools = by_wire_name(map(as_tool, agent.tools))
+
+    @property
+    def schema(self) -> Schema | None:
+        return self.output.fields if self.output else {"type": "string"}
+
+    @property
+    def barrier(self) -> bool:
+        return not all(tool.pure for tool in self.tools.values())
+
+    @property
+    def weight(self) -> float:
+        return self.agent.max_loops * (2.0 if self.tools else 1.0)
+
+    @property
+    def definition(self) -> Any:
+        agent = self.agent
+        settings = agent.model_dump(
+            include={"system_prompt", "prompt", "context", "temperature", "max_tokens", "options"}
+        )
+        tools = [tool.definition for tool in self.tools.values()]
+        return digest(settings, getattr(agent.model, "name", agent.model), agent.max_loops, self.schema, tools).hex()
+
+    def bounds(self, node: Node) -> Bounds:
+        loops = self.agent.max_loops
+        if any(tool.calls_models for tool in self.tools.values()):
+            return Bounds.between(loops, math.inf)  # nothing limits how many calls one reply holds
+        return Bounds.between(loops, loops * (self.agent.max_turns if self.tools else 1))
+
+    def sure_calls(self, node: Node) -> int:
+        return not any(reference.fields for reference in node.references.values())  # a field may be missing
+
+    def model_in(self, run: Run) -> Model:
+        agent, chosen = self.agent, run.model
+        if chosen is None or chosen == agent.model:
+            return resolve_model(agent.model, base_url=agent.base_url, api_key=agent.api_key)
+        return resolve_model(chosen, **self.endpoint_for(chosen))
+
+    def endpoint_for(self, other: str | Model) -> dict[str, Any]:
+        """What carries over to another model. The agent's key was given for its own server, and goes to no other."""
+        if self.agent.base_url and isinstance(other, str) and "://" not in other and not other.startswith("local/"):
+            return {"base_url": self.agent.base_url, "api_key": self.agent.api_key}
+        return {}
+
+    def prepare(self, run: Run) -> None:
+        model = self.model_in(run)
+        model.check()
+        if run.max_cost is not None and not model.priced:
+            raise ModelError(f"max_cost cannot be kept, because the price of {model.name} is unknown. Use max_calls.")
+        image_parts(run)
+        for tool in self.tools.values():
+            tool.prepare(run)
+
+    def converse(self, job: Job, parts: Parts, more_tools: Sequence[Tool] = ()) -> Conversation:
+        tools = by_wire_name([*self.tools.values(), *more_tools]) if more_tools else self.tools
+        return Conversation(job, self.agent, self.model_in(job.run), tools, self.output, parts)
+
+    async def run(self, job: Job) -> Any:
+        return await self.converse(job, self.parts(job)).answer()

@@ -1,0 +1,103 @@
+"""An agent's exchange with its model: ask, answer its tool calls, and ask again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from flowgraph.agents.model_calls import ModelCalls
+from flowgraph.agents.prompted import Parts
+from flowgraph.agents.tool_calls import ToolCalls
+from flowgraph.agents.tools import Tool
+from flowgraph.models import Message, Model, Reply, Request, ToolSpec, image_part
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.outcome import StepError
+from flowgraph.runtime.run import Run
+
+if TYPE_CHECKING:
+    from flowgraph.agents.agent import Agent
+    from flowgraph.agents.output import Output
+
+_REWORK = "Check your answer for mistakes and gaps, then give the whole improved answer."
+
+
+def image_parts(run: Run) -> list[dict[str, Any]]:
+    """The run's images as message parts. Each file is read once."""
+    for image in run.images:
+        if image not in run.top.loaded_images:
+            run.top.loaded_images[image] = image_part(image)
+    return [run.top.loaded_images[image] for image in run.images]
+
+
+class Conversation:
+    def __init__(
+        self, job: Job, agent: Agent, model: Model, tools: Mapping[str, Tool], output: Output | None, parts: Parts
+    ) -> None:
+        self._job = job
+        self._agent = agent
+        self._output = output
+        self._tools = tools
+        self._model_calls = ModelCalls(job, model, agent.base_url, agent.retries, agent.rate_limit)
+        self.tool_calls = ToolCalls(job, tools)
+        self.said: list[str] = []
+        self._messages = self._opening(parts, model)
+
+    def _opening(self, parts: Parts, model: Model) -> list[Message]:
+        job, system = self._job, self._agent.system_prompt
+        shared = job.run.texts
+        job.note("prompt", model=model.name, system=system, user=[shared.setdefault(part, part) for part in parts])
+        text = "".join(parts)
+        text = text if text.strip() else "(empty)"  # providers refuse a message with no text
+        images = image_parts(job.run)
+        user = {"role": "user", "content": [{"type": "text", "text": text}, *images] if images else text}
+        return [{"role": "system", "content": system}, user] if system.strip() else [user]
+
+    async def answer(self, check: Callable[[Any], Any] | None = None, repairs: int | None = None) -> Any:
+        """The agent's output, or what `check` makes of it. `check` may raise `InvalidReply`, `repairs` times."""
+
+        def accept(reply: Reply) -> Any:
+            if reply.message.get("tool_calls"):
+                return None
+            value = self._output.read(reply.text) if self._output else reply.text
+            return check(value) if check else value
+
+        for rework in range(self._agent.max_loops):
+            if rework:
+                self._messages.append({"role": "user", "content": _REWORK})
+                if self._job.run.listeners:
+                    await self._job.emit("retry")  # the earlier answer's tokens are not the output
+            value, turn_ended = await self._until_answered(accept, repairs)
+            if turn_ended:
+                break
+        return value
+
+    async def _until_answered(self, accept: Callable[[Reply], Any], repairs: int | None) -> tuple[Any, bool]:
+        for turn in range(1, self._agent.max_turns + 1):
+            reply, value = await self._model_calls.ask(self._request(), accept, repairs)
+            self._messages.append(reply.message)
+            self.said += filter(None, [reply.text])
+            if not (calls := reply.tool_calls):
+                self._job.truncated = reply.finish_reason == "length"
+                return value, False
+            may_end = any(self._tools[call.name].ends_turn for call in calls if call.name in self._tools)
+            if turn == self._agent.max_turns and not may_end:
+                break  # no turn is left to read the results, so the calls are not made
+            answers, turn_ended = await self.tool_calls.answer(calls)
+            if turn_ended:
+                return reply.text, True
+            self._messages += [{"role": "tool", "tool_call_id": a.call.id, "content": a.text} for a in answers]
+        raise StepError(f"The agent was still calling tools after max_turns={self._agent.max_turns}.")
+
+    def _request(self) -> Request:
+        agent, job = self._agent, self._job
+        return Request(
+            tuple(self._messages),
+            [ToolSpec(name, tool.description, tool.parameters) for name, tool in self._tools.items()],
+            self._output.schema if self._output else None,
+            agent.temperature,
+            agent.max_tokens,
+            agent.options,
+            agent=agent.name,
+            step=job.node.name,
+            path=job.frame.path,
+        )

@@ -1,0 +1,99 @@
+"""A Python function as a step."""
+
+import asyncio
+import inspect
+import random
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from pydantic import PydanticUserError
+
+from flowgraph.agents.signature import UserFunction
+from flowgraph.compiler.graph import Schema, Step
+from flowgraph.compiler.scope import Scope
+from flowgraph.runtime.codec import Codec
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.outcome import LimitError, StoreError, describe
+from flowgraph.runtime.places import place_of
+from flowgraph.runtime.reading import read
+
+_Parameter = inspect.Parameter
+
+
+class FunctionStep(Step):
+    """Its first parameter takes the input, and its keyword-only parameters are references."""
+
+    kind = "function"
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.user = UserFunction(function)
+        own = [p for name, p in self.user.signature.parameters.items() if name not in self.user.context_names]
+        self._positional = [p for p in own if p.kind < _Parameter.KEYWORD_ONLY]
+        self._keywords = [p for p in own if p.kind is _Parameter.KEYWORD_ONLY]
+
+    @cached_property
+    def _codec(self) -> Codec:
+        function = self.user.function
+        return Codec(
+            function if inspect.isclass(function) else self.user.resolve(self.user.signature.return_annotation)
+        )
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        try:
+            return self._codec.adapter and self._codec.adapter.json_schema(by_alias=False, mode="serialization")
+        except PydanticUserError:
+            return None
+
+    @property
+    def barrier(self) -> bool:
+        return not self.user.marks.pure
+
+    @property
+    def definition(self) -> Any:
+        return self.user.definition
+
+    def bind(self, scope: Scope) -> None:
+        name = scope.node.name
+        if self._positional:
+            scope.read_input()
+        for extra in self._positional[1:]:
+            if extra.default is _Parameter.empty and extra.kind is not _Parameter.VAR_POSITIONAL:
+                scope.error(
+                    f"'{name}' has a second positional parameter, '{extra.name}', but gets one input (a list, after "
+                    f"several steps). To read a step by name, make the parameter keyword-only: (*, {extra.name})."
+                )
+        for keyword in self._keywords:
+            if keyword.default is _Parameter.empty or scope.knows(keyword.name):
+                scope.resolve(keyword.name, f"The function '{name}'")
+
+    async def run(self, job: Job) -> Any:
+        user, journal = self.user, job.run.journal
+        args: tuple[Any, ...] = (job.input,) if self._positional else ()
+        references = job.node.references
+        kwargs = {name: read(reference, job.frame) for name, reference in references.items()} if references else {}
+        if journal and (record := journal.begin_step(job, user.definition, (args, kwargs))):
+            job.replayed = True
+            return self._codec.load(*record)
+        if user.context_names:
+            kwargs |= user.context(job, place_of(job), args, kwargs)
+            for first in self._positional[:1]:
+                kwargs[first.name] = args if first.kind is _Parameter.VAR_POSITIONAL else args[0]
+            args, kwargs = user.arrange(kwargs)
+        value = await (self._with_retries(job, args, kwargs) if user.marks.retries else user.call(job, args, kwargs))
+        if journal and job.key:
+            kind, text, value = self._codec.round_trip(value)
+            journal.put(job.key, job.node.name, kind, text)
+        return value
+
+    async def _with_retries(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for attempt in range(self.user.marks.retries):
+            try:
+                return await self.user.call(job, args, kwargs)
+            except (LimitError, StoreError):
+                raise
+            except Exception as error:
+                await job.report("retry", error=describe(error))
+            await job.wait(asyncio.sleep(min(0.1 * 2 ** min(attempt, 8), 10) * random.uniform(0.5, 1)))
+        return await self.user.call(job, args, kwargs)

@@ -1,0 +1,98 @@
+"""What a step that takes a prompt is shown: its own agents and other frameworks' alike."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from flowgraph.agents.template import Placeholder, split_template
+from flowgraph.compiler.graph import Node, Step
+from flowgraph.compiler.scope import Scope
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.reading import One, read, value_of
+from flowgraph.runtime.values import to_json, to_text
+from flowgraph.runtime.view import Section, visible
+from flowgraph.syntax.names import canonical
+
+Parts = list[str]  # a prompt in pieces, so that the pieces it shares with other prompts are kept once
+
+
+class Prompted(Step):
+    kind = "agent"
+    task: One | None = None  # seen in place of the run's task
+    notes: Callable[[Job], Sequence[Section]] | None = None  # more to see, whatever its context
+
+    def __init__(self, prompt: str | None = None, context: Literal["input"] | Sequence[str] | None = None) -> None:
+        self.template = None if prompt is None else list(split_template(prompt))
+        self.context = context if context is None or context == "input" else [canonical(text) for text in context]
+
+    def varied(self, **changes: Any) -> Self:
+        varied = copy.copy(self)
+        vars(varied).update(changes)
+        return varied
+
+    @property
+    def weight(self) -> float:
+        return 1.0
+
+    def bind(self, scope: Scope) -> None:
+        name = scope.node.name
+        if self.template is not None:
+            for text in dict.fromkeys(part.reference for part in self.template if isinstance(part, Placeholder)):
+                scope.resolve(text, f"The prompt of '{name}'")
+        elif self.context == "input":
+            scope.read_input()
+        elif self.context is not None:
+            for text in self.context:
+                scope.resolve(text, f"The context of '{name}'")
+        else:
+            scope.read_all()
+
+    def sees(self, node: Node) -> str | None:
+        if self.template is not None:
+            return "its prompt" + (f", with {', '.join(node.references)}" if node.references else " alone")
+        if self.context is None:
+            return None
+        return "its input alone" if self.context == "input" else ", ".join(self.context) or "nothing"
+
+    def parts(self, job: Job) -> Parts:
+        notes = self.notes(job) if self.notes else ()
+        if self.template is None:
+            sections = self.sections(job)
+            # A fan-out's item stays last, so that the prompts of its items share a prefix for providers to cache.
+            cut = len(sections) - (bool(sections) and sections[-1].kind == "item")
+            return render([*sections[:cut], *notes, *sections[cut:]])
+        filled = [to_text(self._read(job, p.reference)) if isinstance(p, Placeholder) else p for p in self.template]
+        return [*filled, "\n\n", *render(notes)] if notes else filled
+
+    def sections(self, job: Job) -> list[Section]:
+        if self.context == "input":
+            return [Section("input", "input", self.task.value if self.task and not job.node.parents else job.input)]
+        if self.context is not None:
+            kinds = {text: text if text in ("task", "item") else "output" for text in self.context}
+            return [Section(kind, text, self._read(job, text)) for text, kind in kinds.items()]
+        sections = visible(job)
+        if self.task:
+            sections = [Section("task", "task", self.task.value), *(s for s in sections if s.kind != "task")]
+        if history := job.run.history:
+            said = "\n\n".join(f"{m.get('name') or m['role']}: {to_text(m['content'])}" for m in history)
+            sections.insert(0, Section("conversation", "conversation", said))
+        return sections
+
+    def _read(self, job: Job, text: str) -> Any:
+        reference = job.node.references[text]
+        if self.task and reference.kind == "task":
+            return value_of(self.task, {}, replace(reference, declared=False))
+        return read(reference, job.frame)
+
+
+def render(sections: Sequence[Section]) -> Parts:
+    """Each section between tags that name it. A lone task or input goes as it is."""
+    if len(sections) == 1 and sections[0].kind in ("task", "input") and (text := to_text(sections[0].value)).strip():
+        return [text]
+    parts: Parts = []
+    for kind, name, value, number in sections:
+        named = "" if name == kind else f" {'name' if kind == 'item' else 'of'}={to_json(name)}"
+        opening = f"<{kind}{named}" + ("" if number is None else f' round="{number}"') + ">\n"
+        parts += ["\n\n" + opening if parts else opening, to_text(value), f"\n</{kind}>"]
+    return parts

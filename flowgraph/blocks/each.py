@@ -1,0 +1,190 @@
+"""`each(list) { body }` runs its body for every item."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from flowgraph import limits
+from flowgraph.blocks.form import Block, Form
+from flowgraph.compiler.bounds import Bounds
+from flowgraph.compiler.graph import Node, Schema
+from flowgraph.compiler.lower import Lowering
+from flowgraph.compiler.schemas import Shape
+from flowgraph.compiler.scope import Scope
+from flowgraph.runtime.frame import Frame, raise_unless_completed
+from flowgraph.runtime.items import Item, Rows
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.outcome import Interrupt, StepError
+from flowgraph.runtime.places import frame_place
+from flowgraph.runtime.reading import Found, Many, find, origins_of, value_of
+from flowgraph.runtime.values import brief
+from flowgraph.syntax import ast
+
+
+class Each(Block):
+    kind = "each"
+    fans_out = True
+
+    def __init__(self, written: ast.Block, lowering: Lowering, node: Node) -> None:
+        form = Form(written, lowering, node, "each(lister.files) { read }")
+        self._over = over = form.argument("list or number")
+        is_number = over and not over.quoted and over.text.isascii() and over.text.isdigit() and len(over.text) < 19
+        self._count = int(over.text) if over and is_number else None
+        self._max: int | None = form.number("max", None, 0)
+        self._skips = form.choice("on_error", "fail", "skip") == "skip"
+        self._flatten: bool = form.flag("flatten", False)
+        item_name = form.word("as")
+        if item_name and item_name.text in ("task", ""):
+            form.error(f"An item cannot be called '{item_name.text}'.", item_name.position)
+        self.arms = [form.body(item_name=item_name.text if item_name else "item", caught=self._skips)]
+        self.needs_whole_source = self._max is not None
+        self.head = form.done()
+        if over and self._count is not None and self._count > self._most:
+            form.error(self._too_many(self._count), over.position)
+        if self._count is not None and self._flatten:
+            form.error("flatten joins lists, and a number has none.")
+
+    @property
+    def _most(self) -> int:
+        return limits.items if self._max is None else self._max
+
+    @property
+    def schema(self) -> Schema | None:
+        return {"type": "array", "items": self.arms[0].schema}
+
+    def _too_many(self, count: int) -> str:
+        return f"There are {count:,} items, which is past max={self._most}. Raise it with each(..., max={count})."
+
+    def bind(self, scope: Scope) -> None:
+        item = Shape()
+        over = self._over
+        if over and self._count is None and (resolved := scope.resolve(over.text, "each", over.position)):
+            self.source, item = resolved.reference, resolved.shape
+            fields, fan_outs = self.source.fields, resolved.fan_outs
+            lists = 1 if fields and fan_outs else 1 + self._flatten - fan_outs
+            for depth in range(lists):
+                if not item.allows("array", *["integer"] * (depth == 0 and not fan_outs)):
+                    what = f"'{over.text}' gives" if depth == 0 else f"the items of '{over.text}' are"
+                    advice = " Give it an output schema." if str(item) == "text" and not fields and not depth else ""
+                    lists_there = [name for name in item.fields or () if str(item.field(name)) == "a list"]
+                    near = f"{over.text}.{lists_there[0]}" if lists_there and not depth else None
+                    scope.error(f"each needs a list, but {what} {item}.{advice}", over.position, near)
+                item = item.item()
+            if lists < 0:
+                item = Shape()
+        scope.enter(self.arms[0], item)
+
+    def bounds(self, node: Node) -> Bounds:
+        body = self.arms[0]
+        if self._count is None:
+            return body.bounds.for_items(self._over.text if self._over else "", self._most)
+        bounds = body.bounds.times(self._count, self._count)
+        return replace(bounds, min_calls=self._count * body.sure_calls) if self._skips else bounds
+
+    def admit(self, job: Job, count: int) -> None:
+        """Raise if `count` more items may not start."""
+        if len(job.frames) + count > self._most:
+            raise StepError(self._too_many(len(job.frames) + count))
+
+    async def run(self, job: Job) -> Any:
+        tell = partial(_tell_watchers, job)
+        try:
+            async for items in self._arrivals(job):
+                self.admit(job, len(items))
+                for item in items:
+                    self._open(job, item, tell)
+                job.slots.grant()
+            for frame in job.frames:
+                if frame.status == "running":
+                    await frame.ended()
+        finally:
+            job.frames = sorted(job.frames, key=lambda frame: frame.path)
+        raise_unless_completed(job.frames)
+        return [frame.output if frame.status == "completed" else None for frame in job.frames]
+
+    def _open(self, job: Job, item: Item, on_end: Any) -> None:
+        job.check_not_stopped()
+        frame = Frame(self.arms[0], job.run, job, item.value)
+        frame.item = item
+        frame.path += item.position
+        frame.catches = self._skips
+        frame.tag = _tag
+        frame.on_end = on_end
+        if item.sources and (tip := item.sources[-1].tip) and (tip.ended or 0) > (job.started or 0):
+            frame.tip = tip
+        frame.start()
+
+    async def _arrivals(self, job: Job) -> AsyncIterator[list[Item]]:
+        """All the items at once, or as they leave the `each` before this one if the optimizer started it early."""
+        start = Item(None, origins_of(job.frame), ())
+        if self.source is None:
+            yield list(self._elements(range(self._count or 0), None, start, job, 1))
+            return
+        found = find(self.source, job.frame)
+        levels = 1 if self.source.fields and isinstance(found, Many) else 1 + self._flatten
+        if not isinstance(found, Many) or found.each.status == "completed":
+            yield list(self._items(found, levels, start, job))
+            return
+        feed = found.each
+        ended: asyncio.Queue[Frame | None] = asyncio.Queue()
+        for frame in feed.frames:
+            if frame.status != "running":
+                ended.put_nowait(frame)
+        feed.watchers = (*feed.watchers, ended.put_nowait)
+        if feed.status != "running":
+            ended.put_nowait(None)
+        while source := await ended.get():
+            if source.status == "completed" or (source.catches and source.status == "failed"):
+                yield list(self._items_of(found, source, levels, start, job))
+        if feed.status != "completed":
+            raise Interrupt("cancelled")
+
+    def _items(self, found: Found, levels: int, so_far: Item, job: Job) -> Iterator[Item]:
+        """Take `levels` of lists apart, fan-outs first."""
+        assert self.source
+        if levels and isinstance(found, Many):
+            for frame in found.each.frames:
+                yield from self._items_of(found, frame, levels, so_far, job)
+            return
+        value = value_of(found, so_far.origins, self.source)
+        giver = None if found is None or isinstance(found, Many) else found.job
+        if not levels:
+            yield replace(so_far, value=value, giver=giver)
+        elif value is not None or not (found is None or self.source.declared or so_far.sources):
+            if isinstance(value, int) and not isinstance(value, bool) and not so_far.sources and value >= 0:
+                if value > self._most:
+                    raise StepError(self._too_many(value))
+                value = range(value)
+            yield from self._elements(value, giver, so_far, job, levels)
+
+    def _items_of(self, many: Many, frame: Frame, levels: int, so_far: Item, job: Job) -> Iterator[Item]:
+        assert self.source and frame.item
+        origins = {**so_far.origins, **frame.item.origins, many.each: frame}
+        through = Item(None, origins, so_far.position + frame.item.position, sources=(*so_far.sources, frame))
+        return self._items(many.of(frame, origins), levels if self.source.fields else levels - 1, through, job)
+
+    def _elements(self, values: Any, giver: Job | None, so_far: Item, job: Job, levels: int) -> Iterator[Item]:
+        if not isinstance(values, list | tuple | range):
+            holds = "holds" if so_far.rows else "is"
+            raise StepError(f"each needs a list, but '{self._over and self._over.text}' {holds} {brief(values)}.")
+        rows = Rows(values, giver, job.frame.task)
+        for index, value in enumerate(values):
+            item = Item(
+                value, so_far.origins, (*so_far.position, index), (*so_far.rows, (rows, index)), None, so_far.sources
+            )
+            if levels == 1:
+                yield item
+            elif value is not None:
+                yield from self._elements(value, None, item, job, levels - 1)
+
+
+def _tag(frame: Frame) -> str:
+    assert frame.item
+    return " ".join([*map(frame_place, frame.item.sources), *(rows.tags[index] for rows, index in frame.item.rows)])
+
+
+def _tell_watchers(job: Job, frame: Frame) -> None:
+    for watcher in job.watchers:
+        watcher(frame)

@@ -1,0 +1,73 @@
+"""`loop(until=step.field, max=3) { body }` runs its body in rounds."""
+
+from typing import Any
+
+from flowgraph.blocks.form import Block, Form, next_round
+from flowgraph.compiler.bounds import Bounds
+from flowgraph.compiler.graph import Node, Reference, Schema
+from flowgraph.compiler.lower import Lowering
+from flowgraph.compiler.scope import Scope
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.outcome import StepError
+from flowgraph.runtime.reading import read
+from flowgraph.runtime.values import brief
+from flowgraph.syntax import ast
+
+
+class Loop(Block):
+    kind = "loop"
+    repeats = True
+
+    def __init__(self, written: ast.Block, lowering: Lowering, node: Node) -> None:
+        form = Form(written, lowering, node, "loop(until=critic.approved, max=3) { writer -> critic }")
+        self._until = form.word("until")
+        self._condition: Reference | None = None
+        if form.word("max") is None:
+            form.misshapen("needs max, so that it is sure to end")
+        self._max: int = form.number("max", 1, 1)
+        self._fails_at_limit = form.choice("on_limit", "fail", "continue") == "fail"
+        self.arms = [form.body()]
+        self.head = form.done()
+
+    @property
+    def schema(self) -> Schema | None:
+        return self.arms[0].schema
+
+    @property
+    def barrier(self) -> bool:
+        return True
+
+    @property
+    def weight(self) -> float:
+        return super().weight * (min(self._max, 2) if self._until else self._max)
+
+    def bind(self, scope: Scope) -> None:
+        end, until = scope.enter(self.arms[0]), self._until
+        if until and (resolved := end.resolve(until.text, "until", until.position)):
+            self._condition, shape = resolved.reference, resolved.seen_shape
+            if not shape.allows("boolean"):
+                flags = [name for name in shape.fields or () if str(shape.field(name)) == "true or false"]
+                near = f"{until.text}.{flags[0]}" if flags else None
+                scope.error(f"until needs true or false, but '{until.text}' gives {shape}.", until.position, near)
+
+    def bounds(self, node: Node) -> Bounds:
+        return self.arms[0].bounds.times(1 if self._until else self._max, self._max)
+
+    async def run(self, job: Job) -> Any:
+        value, condition = job.input, self._condition
+        for _ in range(self._max):
+            frame = next_round(job, self.arms[0], value)
+            frame.start()
+            value = await frame.outcome()
+            if condition:
+                holds = read(condition, frame)
+                if holds not in (True, False, None):
+                    raise StepError(f"until needs true or false, but '{condition.text}' is {brief(holds)}.")
+                if holds:
+                    return value
+        if condition and self._fails_at_limit:
+            raise StepError(
+                f"'{condition.text}' did not hold in max={self._max} rounds. "
+                "To pass the last round on all the same, add on_limit=continue."
+            )
+        return value

@@ -1,0 +1,193 @@
+"""`plan(lead, workers...)`: the lead writes a plan, the plan runs as a flow, and the lead combines what comes back."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from flowgraph.agents.agent import Agent
+from flowgraph.agents.agent_step import AgentStep
+from flowgraph.agents.output import Output
+from flowgraph.agents.prompted import Parts
+from flowgraph.blocks.form import Form
+from flowgraph.blocks.plan_compiler import Team, compile_plan
+from flowgraph.blocks.plan_data import Plan
+from flowgraph.blocks.plan_prompts import GUIDELINES, answering_prompt, planning_prompt
+from flowgraph.compiler.bounds import Bounds
+from flowgraph.compiler.compile import compile_step
+from flowgraph.compiler.graph import Body, Node, Schema, Step
+from flowgraph.compiler.lower import Lowering, Unknown
+from flowgraph.compiler.scope import Scope
+from flowgraph.models import Model
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.launch import Program
+from flowgraph.runtime.options import Options, check_number
+from flowgraph.runtime.result import RunResult
+from flowgraph.runtime.run import Run
+from flowgraph.syntax import ast, format_flow
+from flowgraph.syntax.names import canonical
+
+_LEAST = {"max_agents": 1, "max_concurrent_agents": 1, "max_retries": 0, "max_plan_attempts": 1}
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    model_name: str | Model | None = None
+    worker_model_name: str | Model | None = None
+    allow_inline_agents: bool = True
+    size_guideline: str = "medium"
+    max_agents: int | None = None
+    max_concurrent_agents: int | None = None
+    max_retries: int = 2
+    max_plan_attempts: int = 3
+    pipeline: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), int, least)
+        if self.size_guideline not in GUIDELINES:
+            raise ValueError(f"size_guideline must be one of {', '.join(GUIDELINES)}, not {self.size_guideline!r}.")
+
+
+@dataclass
+class PlanRecord:
+    """A plan job's `detail`."""
+
+    plan: Plan
+    body: Body
+    source: str
+
+
+def plan_block(written: ast.Block, lowering: Lowering, node: Node) -> Step:
+    form = Form(written, lowering, node, "plan(lead, reader, checker, max_agents=60)")
+    team = form.steps("a lead")
+    defaults = {field.name: field.default for field in fields(PlanSettings)}
+    given: dict[str, Any] = {name: form.number(name, defaults[name], least) for name, least in _LEAST.items()}
+    given |= {name: form.flag(name, defaults[name]) for name in ("allow_inline_agents", "pipeline")}
+    given |= {name: word.text for name in ("model_name", "worker_model_name") if (word := form.word(name))}
+    settings = PlanSettings(size_guideline=form.choice("size_guideline", *GUIDELINES), **given)
+    head = form.done()
+    if not team or isinstance(team[0][1], Unknown):
+        return Unknown()
+    (lead_name, lead), *workers = team
+    try:
+        if not isinstance(lead, AgentStep):
+            raise ValueError(f"The lead of a plan must be an Agent, and '{lead_name.text}' is not.")
+        return PlanBlock(lead.agent, {word.text: step for word, step in workers}, settings, head)
+    except ValueError as error:
+        form.error(str(error), lead_name.position)
+        return Unknown()
+
+
+class PlanBlock(Step):
+    kind = "plan"
+    takes_slot = False
+
+    def __init__(self, lead: Agent, workers: Mapping[str, Step], settings: PlanSettings, head: str = "plan") -> None:
+        if not (workers or settings.allow_inline_agents):
+            raise ValueError("With no workers and no inline agents, no plan is possible.")
+        if settings.model_name and not lead.model:
+            lead = lead.replace(model=settings.model_name)
+        self.head = head
+        self.lead = lead.as_step()
+        self._settings = settings
+        model = _worker_model(lead, settings.worker_model_name)
+        inline = Agent(name="worker", **model) if settings.allow_inline_agents else None
+        workers = {
+            name: step.agent.replace(**model).as_step() if _lacks_model(step) and isinstance(step, AgentStep) else step
+            for name, step in workers.items()
+        }
+        self.team = Team(workers, inline, settings.max_agents, settings.max_retries, settings.pipeline)
+        self._planner = (
+            lead.replace(prompt=None, context=None, max_loops=1).as_step().varied(output=self._plan_output())
+        )
+
+    def _plan_output(self) -> Output:
+        output = Output(Plan)
+        schema = output.schema
+        if not self.team.inline:  # so that a model held to the schema cannot name an agent that is not there
+            schema["$defs"]["PlanStep"]["properties"]["agent"]["enum"] = list(self.team.workers)
+            del schema["properties"]["inline_agents"], schema["$defs"]["InlineAgent"]
+        return output
+
+    @property
+    def schema(self) -> Schema | None:
+        return self.lead.schema
+
+    @property
+    def barrier(self) -> bool:
+        return any(step.barrier for step in (self.lead, *self.team.workers.values()))
+
+    @property
+    def weight(self) -> float:
+        return 5.0
+
+    @property
+    def definition(self) -> Any:
+        return [self.head, self.lead.definition, *(step.definition for step in self.team.workers.values())]
+
+    def bind(self, scope: Scope) -> None:
+        self.lead.bind(scope)
+
+    def sees(self, node: Node) -> str | None:
+        return self.lead.sees(node)
+
+    def bounds(self, node: Node) -> Bounds:
+        workers = [step.bounds(node).max_calls for step in self.team.workers.values()]
+        most = self._planner.bounds(node).max_calls + self.lead.bounds(node).max_calls
+        return Bounds.between(2, most + self.team.limit * max(1, *workers, 1) if most < math.inf else most)
+
+    def prepare(self, run: Run) -> None:
+        inline = [self.team.inline.as_step()] if self.team.inline else []
+        for step in (self.lead, *inline, *self.team.workers.values()):
+            step.prepare(run)
+            for check in (check for body in step.bodies for check in body.checks):
+                check.step.prepare(run)
+
+    async def run(self, job: Job) -> Any:
+        lead, settings = self.lead, self._settings
+        task = job.frame.task if _sees_task_alone(lead, job) else "".join(lead.parts(job))
+
+        def check(plan: Plan) -> dict[str, Any]:
+            body, tree = compile_plan(plan, self.team)
+            job.detail = PlanRecord(plan, body, format_flow(tree))
+            return plan.model_dump(exclude_none=True)
+
+        prompt = planning_prompt(task, self.team, settings.size_guideline)
+        await self._ask(job, "plan", _Lead(self._planner, prompt, check, settings.max_plan_attempts - 1))
+        record: PlanRecord = job.detail
+        options = Options(concurrency=settings.max_concurrent_agents)
+        work = await Program(record.body, record.source, RunResult).run_inline(job, task, options, "work")
+        wanted = record.plan.return_steps or [step.id for step in record.plan.phases[-1].steps]
+        outputs = {name: work.outputs.get(name) for name in map(canonical, wanted)}
+        return await self._ask(job, "answer", _Lead(lead, answering_prompt(task, outputs, work.failures)))
+
+    async def _ask(self, job: Job, tag: str, step: Step) -> Any:
+        program = Program(compile_step(self.lead.agent.name, step), tag, RunResult)
+        return (await program.run_inline(job, None, Options(), tag)).output
+
+
+class _Lead(Step):
+    kind = "agent"
+
+    def __init__(self, lead: AgentStep, prompt: Parts, check: Any = None, repairs: int | None = None) -> None:
+        self._lead, self._prompt, self._check, self._repairs = lead, prompt, check, repairs
+
+    async def run(self, job: Job) -> Any:
+        return await self._lead.converse(job, self._prompt).answer(self._check, self._repairs)
+
+
+def _sees_task_alone(lead: AgentStep, job: Job) -> bool:
+    return lead.template is None and [section.kind for section in lead.sections(job)] == ["task"]
+
+
+def _lacks_model(step: Step) -> bool:
+    return isinstance(step, AgentStep) and not (step.agent.model or step.agent.base_url or step.agent.api_key)
+
+
+def _worker_model(lead: Agent, chosen: str | Model | None) -> dict[str, Any]:
+    """Workers default to the lead's model. Its key goes along only to the server or provider it was given for."""
+    if chosen is None or chosen == lead.model:
+        return {name: getattr(lead, name) for name in ("model", "base_url", "api_key", "rate_limit")}
+    return {"model": chosen, **lead.as_step().endpoint_for(chosen)}

@@ -1,0 +1,77 @@
+"""`route(value) { key => steps; else => steps }` runs the one arm that matches."""
+
+from typing import Any
+
+from flowgraph.blocks.form import Block, Form
+from flowgraph.compiler.bounds import Bounds
+from flowgraph.compiler.graph import Body, Node
+from flowgraph.compiler.lower import Lowering
+from flowgraph.compiler.scope import Scope
+from flowgraph.runtime.frame import Frame
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.outcome import StepError
+from flowgraph.runtime.reading import read
+from flowgraph.runtime.values import brief, plain, to_text
+from flowgraph.syntax import ast, nearest
+from flowgraph.syntax.names import canonical
+
+
+def _key(value: Any) -> str:
+    value = value if isinstance(value, str) and type(value) is str else plain(value)
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return "none" if value is None else canonical(to_text(value)).casefold()
+
+
+class Route(Block):
+    kind = "route"
+
+    def __init__(self, written: ast.Block, lowering: Lowering, node: Node) -> None:
+        form = Form(written, lowering, node, "route(classify.kind) { bug => fix; else => answer }")
+        self._on = form.argument("value")
+        self._by_key: dict[str | None, Body] = {}  # `None` is the else arm
+        self._keys: list[ast.Word] = []
+        self.arms = arms = []
+        for arm in form.arms():
+            body = lowering.body(arm.body, Body(node, title=", ".join(key.text for key in arm.keys)))
+            arms.append(body)
+            for word in arm.keys:
+                is_else = word.text == "else" and not word.quoted
+                if self._by_key.setdefault(None if is_else else _key(word.text), body) is not body:
+                    form.error(f"An earlier arm already matches '{word.text}'.", word.position)
+                self._keys += [] if is_else else [word]
+        self.head = form.done()
+
+    @property
+    def barrier(self) -> bool:
+        return True
+
+    def bind(self, scope: Scope) -> None:
+        if self._on and (resolved := scope.resolve(self._on.text, "route", self._on.position)):
+            shape = resolved.seen_shape
+            if not shape.allows("string", "boolean", "integer", "number"):
+                near = f"{self._on.text}.{shape.fields[0]}" if shape.fields else None
+                scope.error(f"route needs a plain value, but '{self._on.text}' gives {shape}.", self._on.position, near)
+            elif choices := [_key(choice) for choice in shape.choices or ()]:
+                for word in self._keys:
+                    if _key(word.text) not in (*choices, "none"):
+                        message = f"'{self._on.text}' is never '{word.text}'. It is one of {', '.join(choices)}."
+                        scope.error(message, word.position, nearest(word.text, choices))
+        for arm in self.arms:
+            scope.enter(arm)
+
+    def bounds(self, node: Node) -> Bounds:
+        return Bounds.either(arm.bounds for arm in self.arms)
+
+    async def run(self, job: Job) -> Any:
+        assert self._on
+        value = read(job.node.references[self._on.text], job.frame)
+        arm = self._by_key.get(_key(value)) or self._by_key.get(None)
+        if arm is None:
+            keys = ", ".join(word.text for word in self._keys)
+            raise StepError(
+                f"'{self._on.text}' is {brief(value, 200)}, which matches no arm ({keys}). Add an else arm."
+            )
+        frame = Frame(arm, job.run, job, job.input)
+        frame.tag = arm.title
+        frame.start()
+        return await frame.outcome()

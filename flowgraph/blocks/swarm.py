@@ -1,0 +1,145 @@
+"""`swarm(a, b, c)` gives its members turns, each choosing who comes next. docs/patterns.md has its limits."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from flowgraph.agents.agent_step import AgentStep
+from flowgraph.agents.nested import Delegate
+from flowgraph.agents.prompted import Prompted, render
+from flowgraph.blocks.form import Block, Form, next_round
+from flowgraph.blocks.handoff import Findings, Member
+from flowgraph.compiler.bounds import Bounds
+from flowgraph.compiler.graph import Body, Node, Step
+from flowgraph.compiler.lower import Lowering, Unknown
+from flowgraph.compiler.scope import Scope
+from flowgraph.runtime.frame import Frame
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.outcome import StepError
+from flowgraph.runtime.slots import Clock
+from flowgraph.runtime.view import Section, ancestry
+from flowgraph.syntax import FlowError, ast, nearest
+
+
+class SwarmBlock(Block):
+    kind = "swarm"
+    exports = False
+
+    def __init__(self, written: ast.Block, lowering: Lowering, node: Node) -> None:
+        form = Form(written, lowering, node, "swarm(triage, logs, metrics, max_handoffs=10)")
+        members = form.steps("members")
+        self._members: dict[str, Body] = {}
+        for word, step in members:
+            others = {other.text: about.description for other, about in members if other is not word}
+            try:
+                member = _member(word.text, step, others)
+            except FlowError as error:
+                form.error(f"As a swarm member, '{word.text}' gets only text. {error.summary}", word.position)
+                member = Unknown()
+            self._members[word.text] = lowering.lone(word.text, member, Body(node, caught=True), word.position)
+        self.arms = list(self._members.values())
+        entry = form.word("entry_point")
+        if entry and entry.text not in self._members:
+            form.error(
+                f"The entry_point '{entry.text}' is no member.", entry.position, nearest(entry.text, self._members)
+            )
+        self._entry = entry.text if entry else next(iter(self._members), "")
+        self._max_handoffs: int = form.number("max_handoffs", 20, 0)
+        self._max_turns: int | None = form.number("max_iterations", None, 1)
+        self._timeouts: dict[str, float | None] = {
+            name: form.number(name, default, math.ulp(0), whole=False)
+            for name, default in (("execution_timeout", 900.0), ("node_timeout", 300.0))
+        }
+        self._window: int = form.number("repetitive_handoff_detection_window", 0, 0)
+        self._min_unique: int = form.number("repetitive_handoff_min_unique_agents", 0, 0)
+        self._on_limit = form.choice("on_limit", "fail", "continue", "stop")
+        self.head = form.done()
+
+    @property
+    def barrier(self) -> bool:
+        return True
+
+    @property
+    def weight(self) -> float:
+        return super().weight * min(len(self.arms), self._max_handoffs + 1)
+
+    def bind(self, scope: Scope) -> None:
+        for arm in self.arms:
+            scope.enter(arm)
+
+    def bounds(self, node: Node) -> Bounds:
+        turn = Bounds.either(arm.bounds for arm in self.arms)
+        turns = min(self._max_handoffs + 1, self._max_turns or math.inf)
+        return turn.times(1, turns)
+
+    async def run(self, job: Job) -> Any:
+        if journal := job.run.journal:
+            journal.begin_step(job, (self.head, self.definition), list(ancestry(job)))
+        # A conversation goes on with the member that answered last.
+        spoke_last = next((m.get("name") for m in reversed(job.run.history) if m["role"] == "assistant"), None)
+        name = spoke_last if spoke_last in self._members else self._entry
+        whole = self._clock(job, "execution_timeout")
+        while True:
+            frame = next_round(job, self._members[name], job.input)
+            clocks = whole | self._clock(job, "node_timeout")
+            frame.clocks += tuple(clocks.values())
+            frame.start()
+            job.slots.grant()
+            await frame.ended()
+            late = next((reason for reason, clock in clocks.items() if clock.expired), None)
+            if late and frame.status != "completed":
+                return self._at_limit(job, late)
+            output, turn = await frame.outcome(), frame.jobs[0]
+            if not (handoff := turn.detail.handoff if isinstance(turn.detail, Findings) else None):
+                return output
+            if reason := late or self._limit_reached(job.frames):
+                return self._at_limit(job, reason)
+            name = handoff.target
+            turn.note("handoff", target=name, message=handoff.message, context=handoff.context)
+            if job.run.listeners:
+                await turn.emit("handoff", target=name, text=handoff.message)
+
+    def _clock(self, job: Job, name: str) -> dict[str, Clock]:
+        seconds = self._timeouts[name]
+        return {name: Clock(seconds, lambda: job.frames[-1].stop(cancel=True))} if seconds else {}
+
+    def _limit_reached(self, turns: Sequence[Frame]) -> str | None:
+        if len(turns) > self._max_handoffs:
+            return "max_handoffs"
+        if len(turns) == self._max_turns:
+            return "max_iterations"
+        if self._window and len(turns) >= self._window:
+            agents = len({turn.body for turn in turns[-self._window :]})
+            # No member can hand off to itself, so two agents in three or more turns are taking turns.
+            if agents < self._min_unique or (agents == 2 and self._window > 2):
+                return "repetitive_handoff"
+        return None
+
+    def _at_limit(self, job: Job, reason: str) -> str:
+        if self._on_limit == "fail":
+            raise StepError(
+                f"The swarm stopped at its limit {reason}, after {len(job.frames)} turns. "
+                "To pass on what it found, add on_limit=continue."
+            )
+        if self._on_limit == "stop":
+            job.run.stop_reason = reason
+            job.run.root.stop(cancel=False)
+        return "".join(render(_findings(job.frames)))
+
+
+def _member(name: str, step: Step, others: dict[str, str]) -> Step:
+    if isinstance(step, Unknown):
+        return step
+    member: Prompted = Member(step, others) if isinstance(step, AgentStep) else Delegate(name, step)
+    own_notes = member.notes
+
+    def notes(job: Job) -> list[Section]:
+        assert job.frame.owner
+        return [*(own_notes(job) if own_notes else ()), *_findings(job.frame.owner.frames[:-1])]
+
+    return member.varied(notes=notes)
+
+
+def _findings(turns: Sequence[Frame]) -> list[Section]:
+    jobs = [turn.jobs[0] for turn in turns]
+    return [Section("turn", job.node.name, str(job.detail)) for job in jobs if job.detail and str(job.detail)]
