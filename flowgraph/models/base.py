@@ -40,6 +40,12 @@ class Request:
     step: str = ""
     path: tuple[int, ...] = ()
 
+    @property
+    def prompt(self) -> str:
+        """The text of the first user message."""
+        content = next(message["content"] for message in self.messages if message["role"] == "user")
+        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
 
 @dataclass(frozen=True, slots=True)
 class Reply:

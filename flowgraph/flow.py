@@ -1,0 +1,149 @@
+"""`Flow` ties the compiler, the runtime and the blocks together."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from flowgraph.agents.nested import NestedFlow
+from flowgraph.agents.steps import Steps, step_table
+from flowgraph.agents.tools import FlowTool
+from flowgraph.blocks import BLOCKS
+from flowgraph.compiler import compile_flow
+from flowgraph.compiler.advice import advice
+from flowgraph.compiler.bounds import Bounds
+from flowgraph.compiler.explain import explain
+from flowgraph.compiler.graph import Body
+from flowgraph.compiler.public_graph import graph_of, tree_of
+from flowgraph.render.drawable import DrawableFlow
+from flowgraph.render.progress import showing_progress
+from flowgraph.result import Result
+from flowgraph.runtime.bridge import iterate_sync, run_sync
+from flowgraph.runtime.events import Event, Listener, batches
+from flowgraph.runtime.launch import Program
+from flowgraph.runtime.options import Options, StorePath
+from flowgraph.syntax import FlowError, Problems, ast, format_flow, parse
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+class Flow(DrawableFlow):
+    """A compiled flow. It holds no run state, so any number of runs and threads may share it.
+
+    `steps` is a list, or a dict from name to step. `name` and `description` are what it goes by as a step or a tool.
+    Raises `FlowError` with every mistake that can be known before a run. docs/running.md lists the run options.
+    """
+
+    def __init__(self, source: str | ast.Body, steps: Steps = (), *, name: str = "flow", description: str = "") -> None:
+        if not isinstance(source, str | ast.Body):
+            raise TypeError(f"A flow is text, such as 'a -> b', not {type(source).__name__}. See also Flow.from_graph.")
+        tree = parse(source) if isinstance(source, str) else source
+        self.source = source if isinstance(source, str) else format_flow(source)
+        self.name = name
+        self.description = description
+        self.body = compile_flow(tree, step_table(steps), BLOCKS, lambda: self.source)
+        self.program = Program(self.body, self.source, Result)
+
+    @classmethod
+    def from_graph(cls, graph: nx.DiGraph[Any], steps: Steps = (), **naming: str) -> Self:
+        """A node names its step, unless it has the attribute `step`. The order of the nodes is the written order."""
+        return cls(tree_of(graph), steps, **naming)
+
+    @cached_property
+    def graph(self) -> nx.DiGraph[str]:
+        """A node for each step or block, as written."""
+        return graph_of(self.body)
+
+    @property
+    def drawn_body(self) -> Body:
+        return self.body
+
+    @property
+    def bounds(self) -> Bounds:
+        """`min_calls` and `max_calls`, retries apart."""
+        return self.body.bounds
+
+    @cached_property
+    def warnings(self) -> list[FlowError]:
+        """What compiles, but is likely to waste money."""
+        problems = Problems(lambda: self.source)
+        return [problems.locate(message, position) for message, position in advice(self.body)]
+
+    def explain(self) -> str:
+        """The stages, what each agent sees, what the optimizer changed, the critical path and the calls."""
+        return explain(self.body, [warning.message for warning in self.warnings])
+
+    def as_step(self) -> NestedFlow:
+        return NestedFlow(self.program, self.description)
+
+    def as_tool(self, name: str | None = None, description: str | None = None) -> FlowTool:
+        """The flow as a tool for an agent. The agent's request is its task."""
+        return FlowTool(self.program, name or self.name, description or self.description)
+
+    async def arun(self, task: Any = "", **options: Any) -> Result:
+        return await self._run(task, options)
+
+    def run(self, task: Any = "", **options: Any) -> Result:
+        """Raises `RunError` if a step fails for good, with the partial result as `.result`."""
+        return run_sync(self.arun(task, **options))
+
+    async def astream(self, task: Any = "", **options: Any) -> AsyncGenerator[Event]:
+        async with aclosing(self._batches(task, options)) as stream:
+            async for batch in stream:
+                for event in batch:
+                    yield event
+
+    def stream(self, task: Any = "", **options: Any) -> Generator[Event]:
+        """The run's events, ending in `run_end`. Leaving early cancels the run."""
+        return iterate_sync(self._batches(task, options))
+
+    async def amap(
+        self, tasks: Iterable[Any], *, on_result: Callable[[int, Result], None] | None = None, **options: Any
+    ) -> list[Result]:
+        if isinstance(tasks, str | Mapping):
+            raise TypeError("map takes a list of tasks. For one task, use run.")
+        with showing_progress(options.pop("progress", None), self.body) as watchers:
+            return await self.program.map(tasks, Options.of(options), watchers, on_result)
+
+    def map(self, tasks: Iterable[Any], **options: Any) -> list[Result]:
+        """A result for each task, in order, under one `concurrency` and one budget. A failure is a failed result.
+
+        `on_result(index, result)` is called as each task ends.
+        """
+        return run_sync(self.amap(tasks, **options))
+
+    async def aresume(
+        self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any
+    ) -> Result:
+        from flowgraph.runtime.store import Store
+
+        with Store.open(store, create=False) as opened:
+            stored = opened.run(run_id)
+            return await self._run(stored.task, stored.settings | options | {"store": store, "run_id": run_id}, answers)
+
+    def resume(
+        self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any
+    ) -> Result:
+        """Carry a stored run on. `answers` maps a pending request's id or name to `True`, `False` or `Reject`."""
+        return run_sync(self.aresume(run_id, store, answers, **options))
+
+    def _batches(self, task: Any, options: dict[str, Any]) -> AsyncGenerator[list[Event]]:
+        return batches(lambda listener: self._run(task, options, listeners=[listener]))
+
+    async def _run(
+        self,
+        task: Any,
+        options: dict[str, Any],
+        answers: Mapping[str, Any] | None = None,
+        listeners: Sequence[Listener] = (),
+    ) -> Result:
+        with showing_progress(options.pop("progress", None), self.body) as watchers:
+            result = await self.program.run(task, Options.of(options), [*listeners, *watchers], answers)
+        result.raise_for_status()
+        return result
+
+    def __repr__(self) -> str:
+        return f"Flow({self.source if len(self.source) < 200 else self.source[:200] + '…'!r})"

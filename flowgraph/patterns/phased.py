@@ -1,0 +1,163 @@
+"""`PhasedFanOutWorkflow`: a lead plans the work, workers do it, and the lead answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from flowgraph.agents.agent import Agent
+from flowgraph.agents.nested import NestedFlow
+from flowgraph.agents.steps import step_table
+from flowgraph.blocks.plan import PlanBlock, PlanRecord, PlanSettings
+from flowgraph.blocks.plan_data import Plan
+from flowgraph.flow import Flow
+from flowgraph.models import Model
+from flowgraph.patterns.base import Pattern, require_answer
+from flowgraph.patterns.transcript import Row, check_output_type, formatted
+from flowgraph.runtime.bridge import run_sync
+from flowgraph.runtime.frame import Frame
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.outcome import RunError, SetupError
+from flowgraph.runtime.result import RunResult
+from flowgraph.runtime.usage import Usage
+from flowgraph.syntax.names import canonical
+
+_LEAD_PROMPT = "You lead a team. You split a task into steps for your workers, and combine what they find."
+
+
+class PhasedFanOutWorkflowError(RunError):
+    """No valid plan, a failed single step, or a fan-out past `max_agents`."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    plan: Plan | None = None
+    run: dict[str, Any] = field(default_factory=lambda: {"agent_count": 0, "outputs": {}, "failures": []})
+    usage: dict[str, Any] = field(default_factory=Usage().to_dict)
+
+
+@dataclass
+class _Latest:
+    outcome: _Outcome
+
+
+# A thread or task that has run a workflow reads its own run, whatever others have finished since.
+_own: ContextVar[Mapping[PhasedFanOutWorkflow, _Latest]] = ContextVar("flowgraph_last_plan")
+
+
+class PhasedFanOutWorkflow(Pattern):
+    def __init__(
+        self,
+        model_name: str | Model | None = None,
+        worker_model_name: str | Model | None = None,
+        lead_agent: Agent | None = None,
+        agents: Iterable[Any] | Mapping[str, Any] | None = None,
+        allow_inline_agents: bool = True,
+        size_guideline: str = "medium",
+        max_agents: int | None = None,
+        max_concurrent_agents: int = 16,
+        max_retries: int = 2,
+        max_plan_attempts: int = 3,
+        output_type: str = "final",
+        pipeline: bool | None = None,
+        name: str = "PhasedFanOutWorkflow",
+        description: str = "Plans a task, has workers carry the plan out, and combines their results.",
+    ) -> None:
+        if not isinstance(lead_agent, Agent | None):
+            raise ValueError(f"lead_agent must be a flowgraph Agent, not {type(lead_agent).__name__}.")
+        settings = PlanSettings(
+            model_name, worker_model_name, allow_inline_agents, size_guideline, max_agents, max_concurrent_agents,
+            max_retries, max_plan_attempts, pipeline,
+        )  # fmt: skip
+        lead = lead_agent or Agent(name="lead", system_prompt=_LEAD_PROMPT)
+        block = PlanBlock(lead, step_table(agents or ()), settings)
+        self.name = name
+        self.description = description
+        self.output_type = check_output_type(output_type)
+        self._concurrency = max_concurrent_agents
+        self._flow = Flow("plan", {"plan": block}, name=name, description=description)
+        self._latest = _Latest(_Outcome())
+
+    @property
+    def last_plan(self) -> Plan | None:
+        return self._visible.outcome.plan
+
+    @property
+    def last_run(self) -> dict[str, Any]:
+        """`agent_count`, `outputs` by step id, and `failures`."""
+        return self._visible.outcome.run
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        return self._visible.outcome.usage
+
+    @property
+    def _visible(self) -> _Latest:
+        return _own.get({}).get(self, self._latest)
+
+    def to_flow(self) -> Flow:
+        return self._flow
+
+    def as_step(self) -> NestedFlow:
+        def keep(job: Job) -> None:
+            self._keep(job.frames[0] if job.frames else None)
+
+        return NestedFlow(self._flow.program, self.description, on_end=keep)
+
+    def run(self, task: Any, img: Any = None, **options: Any) -> Any:
+        """Takes a flow's run options, and raises `PhasedFanOutWorkflowError`."""
+        return self._conclude(run_sync(self._result(task, img, options)))
+
+    __call__ = run
+
+    async def arun(self, task: Any, img: Any = None, **options: Any) -> Any:
+        return self._conclude(await self._result(task, img, options))
+
+    async def _result(self, task: Any, img: Any, options: dict[str, Any]) -> RunResult:
+        try:
+            return await self._flow.arun(task, **{"images": img, "concurrency": self._concurrency} | options)
+        except SetupError:
+            raise
+        except RunError as error:
+            return error.result
+
+    def _conclude(self, result: RunResult) -> Any:
+        outcome = self._keep(result.frame)
+        try:
+            require_answer(result)
+        except RunError as error:
+            raise PhasedFanOutWorkflowError(str(error), result, error.step, error.cause) from error.cause
+        if self.output_type == "final" or outcome.plan is None:
+            return result.output
+        lead = result.frame.jobs[0].frames[0].jobs[0].node.name
+        steps = [
+            Row(f"{phase.title} / {step.id}", outcome.run["outputs"].get(canonical(step.id)))
+            for phase in outcome.plan.phases
+            for step in phase.steps
+        ]
+        plan = Row(lead, outcome.plan.model_dump_json(exclude_none=True))
+        return formatted([Row("User", result.frame.task), plan, *steps, Row(lead, result.output)], self.output_type)
+
+    def _keep(self, root: Frame | None) -> _Outcome:
+        outcome = _outcome_of(root) if root else _Outcome()
+        # Whoever started this task or thread may be waiting to read it.
+        self._latest.outcome = self._visible.outcome = outcome
+        _own.set(WeakKeyDictionary({**_own.get({}), self: _Latest(outcome)}))
+        return outcome
+
+
+def _outcome_of(root: Frame) -> _Outcome:
+    job, usage = root.jobs[0], root.run.usage.to_dict()
+    record: PlanRecord | None = job.detail
+    if record is None or len(job.frames) < 2:
+        return _Outcome(record.plan if record else None, usage=usage)
+    work = RunResult(job.frames[1].run, record.source)
+    phases = {canonical(step.id): phase.title for phase in record.plan.phases for step in phase.steps}
+    frames = [work.frame, *(frame for each in work.frame.jobs if each.node.step.fans_out for frame in each.frames)]
+    workers = [w for frame in frames for w in frame.jobs if w.started is not None and not w.node.step.fans_out]
+    failed = [(w.node.name, w.failure) for w in workers if w.failure]
+    failures = [{"phase": phases[name], "step": name, "item": f.item, "error": f.error} for name, f in failed]
+    return _Outcome(record.plan, {"agent_count": len(workers), "outputs": work.outputs, "failures": failures}, usage)

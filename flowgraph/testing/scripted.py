@@ -1,0 +1,110 @@
+"""A model that replies as it is told to."""
+
+import asyncio
+import inspect
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flowgraph.models import Message, Model, ModelError, OnToken, Reply, Request
+from flowgraph.runtime.usage import Usage
+from flowgraph.runtime.values import to_json, to_text
+
+
+@dataclass(frozen=True)
+class ToolCalls:
+    """A reply that calls tools. Add two to make both calls in one reply."""
+
+    calls: tuple[tuple[str, str], ...]
+
+    def __add__(self, other: "ToolCalls") -> "ToolCalls":
+        return ToolCalls(self.calls + other.calls)
+
+
+def call_tool(name: str, arguments: str | None = None, /, **named: Any) -> ToolCalls:
+    """`arguments` is the raw text, for a model that writes broken JSON."""
+    return ToolCalls(((name, to_json(named) if arguments is None else arguments),))
+
+
+def handoff(agent_name: str, message: str = "Over to you.", context: Any = None) -> ToolCalls:
+    shared = {} if context is None else {"context": context}
+    return call_tool("handoff_to_agent", agent_name=agent_name, message=message, **shared)
+
+
+class ScriptedModel(Model):
+    """`script` is a dict from an agent's name to its script, or one script for all.
+
+    A script is a reply, a list of replies for successive calls (the last repeats), or a function of the request.
+    A reply is text, a JSON value, `call_tool(...)`, `handoff(...)` or an exception to raise.
+    """
+
+    def __init__(
+        self,
+        script: Any = None,
+        *,
+        latency: float | Mapping[str, float] | Callable[[Request], float] = 0.0,
+        cost: float | None = 0.0,
+        name: str = "scripted",
+    ) -> None:
+        self.name = name
+        self.requests: list[Request] = []
+        self._script = script
+        self._latency = latency
+        self._cost = cost
+        self._asked: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @property
+    def priced(self) -> bool:
+        return self._cost is not None
+
+    def prompts(self, agent: str | None = None) -> list[str]:
+        """The first user message of each request, or of one agent's."""
+        return [request.prompt for request in self.requests if agent in (None, request.agent)]
+
+    async def complete(self, request: Request, on_token: OnToken | None) -> Reply:
+        by_agent = isinstance(self._script, Mapping)
+        reply = self._script.get(request.agent) if by_agent else self._script
+        with self._lock:
+            self.requests.append(request)
+            number = self._asked[request.agent * by_agent]
+            self._asked[request.agent * by_agent] += 1
+        latency = self._latency
+        if (
+            seconds := latency(request)
+            if callable(latency)
+            else latency.get(request.agent)
+            if isinstance(latency, Mapping)
+            else latency
+        ):
+            await asyncio.sleep(seconds)
+        if isinstance(reply, list):
+            reply = reply[min(number, len(reply) - 1)]
+        if callable(reply):
+            reply = reply(request)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        if isinstance(reply, BaseException):
+            raise reply
+        if reply is None and request.schema:
+            raise ModelError(f"the script has no reply for '{request.agent}'")
+        message: Message = {"role": "assistant", "content": None}
+        if isinstance(reply, ToolCalls):
+            message["tool_calls"] = [
+                {
+                    "id": f"call_{len(request.messages)}_{n}",
+                    "type": "function",
+                    "function": {"name": name, "arguments": text},
+                }
+                for n, (name, text) in enumerate(reply.calls)
+            ]
+        else:
+            message["content"] = f"{request.agent}'s answer" if reply is None else to_text(reply)
+        tokens = re.findall(r"\S+\s*|\s+", message["content"] or "")
+        for token in tokens if on_token else ():
+            assert on_token
+            await on_token(token)
+        read = sum(len(to_text(sent["content"])) for sent in request.messages) // 4
+        return Reply(message, Usage(1, read, len(tokens), cost=self._cost))
