@@ -1,20 +1,119 @@
 """The run option `progress`."""
 
+import contextvars
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from flowgraph.compiler.graph import Body
+from flowgraph.render.tally import Snapshot, Tally, does_work
+from flowgraph.render.text import duration, one_line, spending, with_path
 from flowgraph.runtime.events import Event, Listener
 
-
-async def _log(event: Event) -> None:
-    if event.type in ("step_start", "step_end"):
-        print(f"{event.step!a}: {event.status or 'started'}", file=sys.stderr)
+_LINES_A_STEP = 5
+_MOST_LINES = 200
+_SUMMARY_SECONDS = 10.0
+_terminal = threading.Lock()  # one live display at a time; other runs write plain lines above it
 
 
 @contextmanager
-def showing_progress(choice: Any, body: Body) -> Iterator[Sequence[Listener]]:
-    """The listeners that show a run's progress. `"log"` writes a line a step to standard error."""
-    yield [_log] if choice else []
+def showing_progress(choice: Any, body: Body, tasks: int | None = None) -> Iterator[Sequence[Listener]]:
+    """The listeners that show the progress of a run, or of a `map` over so many `tasks`."""
+    if choice is None or choice is False:
+        yield []
+    elif choice == "log":
+        yield [_log]
+    elif choice is not True:
+        raise ValueError(f"progress must be True, False or 'log', not {choice!r}.")
+    else:
+        tally = Tally(body, tasks)
+        with _display(body, tally) as listeners:
+            yield [tally, *listeners]
+
+
+@contextmanager
+def _display(body: Body, tally: Tally) -> Iterator[Sequence[Listener]]:
+    if _in_notebook():
+        from flowgraph.render.notebook import LiveDiagram
+
+        with _refreshing(LiveDiagram(body).show, tally, 0.5):
+            yield []
+    elif sys.stderr and sys.stderr.isatty() and _terminal.acquire(blocking=False):
+        try:
+            from flowgraph.render.terminal import live_display
+
+            with live_display() as show, _refreshing(show or _summarize, tally, 0.1 if show else _SUMMARY_SECONDS):
+                yield [] if show else [_FirstLines()]
+        finally:
+            _terminal.release()
+    else:
+        with _refreshing(_summarize, tally, _SUMMARY_SECONDS):
+            yield [_FirstLines()]
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+@contextmanager
+def _refreshing(show: Callable[[Snapshot, bool], None], tally: Tally, seconds: float) -> Iterator[None]:
+    """Drawing has a thread of its own, so that its cost does not grow with the events, and a busy loop shows too."""
+    ended = threading.Event()
+
+    def refresh() -> None:
+        while not ended.wait(seconds):
+            show(tally.snapshot(), False)
+
+    # A kernel tells by the context which cell the output belongs to.
+    context = contextvars.copy_context()
+    thread = threading.Thread(target=context.run, args=[refresh], name="flowgraph-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        show(tally.snapshot(), True)
+
+
+def _write(line: str) -> None:
+    if sys.stderr:
+        with suppress(OSError):  # a closed pipe must not fail the step that reports
+            sys.stderr.write(line + "\n")
+
+
+def _summarize(snapshot: Snapshot, last: bool) -> None:
+    if snapshot.statuses:
+        _write(str(snapshot) if last else f"so far: {snapshot}")
+
+
+def _ends_work(event: Event) -> bool:
+    return event.type == "step_end" and event.job is not None and does_work(event.job)
+
+
+async def _log(event: Event) -> None:
+    if _ends_work(event) and (job := event.job):
+        facts = (
+            ["replayed"] if job.replayed else [duration((job.ended or 0) - (job.started or 0)), *spending(job.usage)]
+        )
+        error = f": {one_line(event.error)}" if event.error else ""
+        _write(f"{with_path(one_line(job.node.name), event.path)} {event.status} ({', '.join(facts)}){error}")
+
+
+class _FirstLines:
+    """Logs the first few times that a step ends in each way. The summaries count the rest."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[tuple[str | None, str | None]] = Counter()
+        self._lines: Counter[str | None] = Counter()
+
+    async def __call__(self, event: Event) -> None:
+        kind = (event.step, event.status)
+        if _ends_work(event) and self._seen[kind] < _LINES_A_STEP and self._lines[event.status] < _MOST_LINES:
+            self._seen[kind] += 1
+            self._lines[event.status] += 1
+            await _log(event)
