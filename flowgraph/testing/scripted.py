@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from flowgraph.blocks.example_replies import example_reply
 from flowgraph.models import Message, Model, ModelError, OnToken, Reply, Request
 from flowgraph.runtime.usage import Usage
 from flowgraph.runtime.values import to_json, to_text
+from flowgraph.testing.faults import Fault
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class ToolCalls:
 
     def __add__(self, other: "ToolCalls") -> "ToolCalls":
         return ToolCalls(self.calls + other.calls)
+
+    def __str__(self) -> str:
+        return " + ".join(f"{name}({arguments})" for name, arguments in self.calls)
 
 
 def call_tool(name: str, arguments: str | None = None, /, **named: Any) -> ToolCalls:
@@ -38,7 +43,8 @@ class ScriptedModel(Model):
     """`script` is a dict from an agent's name to its script, or one script for all.
 
     A script is a reply, a list of replies for successive calls (the last repeats), or a function of the request.
-    A reply is text, a JSON value, `call_tool(...)`, `handoff(...)` or an exception to raise.
+    A reply is text, a JSON value, `call_tool(...)`, `handoff(...)`, a fault or an exception to raise.
+    Where the script has none, the reply is made up to fit the agent's output schema.
     """
 
     def __init__(
@@ -72,14 +78,7 @@ class ScriptedModel(Model):
             self.requests.append(request)
             number = self._asked[request.agent * by_agent]
             self._asked[request.agent * by_agent] += 1
-        latency = self._latency
-        if (
-            seconds := latency(request)
-            if callable(latency)
-            else latency.get(request.agent)
-            if isinstance(latency, Mapping)
-            else latency
-        ):
+        if seconds := self._seconds(request):
             await asyncio.sleep(seconds)
         if isinstance(reply, list):
             reply = reply[min(number, len(reply) - 1)]
@@ -88,23 +87,35 @@ class ScriptedModel(Model):
             reply = await reply if inspect.isawaitable(reply) else reply
         if isinstance(reply, BaseException):
             raise reply
-        if reply is None and request.schema:
-            raise ModelError(f"the script has no reply for '{request.agent}'")
-        message: Message = {"role": "assistant", "content": None}
-        if isinstance(reply, ToolCalls):
-            message["tool_calls"] = [
-                {
-                    "id": f"call_{len(request.messages)}_{n}",
-                    "type": "function",
-                    "function": {"name": name, "arguments": text},
-                }
-                for n, (name, text) in enumerate(reply.calls)
-            ]
-        else:
-            message["content"] = f"{request.agent}'s answer" if reply is None else to_text(reply)
+        fault = reply if isinstance(reply, Fault) else None
+        message = _message(await fault.strike() if fault else reply, request)
         tokens = re.findall(r"\S+\s*|\s+", message["content"] or "")
-        for token in tokens if on_token else ():
-            assert on_token
-            await on_token(token)
+        if on_token:
+            for token in tokens:
+                await on_token(token)
         read = sum(len(to_text(sent["content"])) for sent in request.messages) // 4
-        return Reply(message, Usage(1, read, len(tokens), cost=self._cost))
+        usage = Usage(1, read, len(tokens), cost=self._cost)
+        return Reply(message | fault.extras, usage, fault.finish_reason) if fault else Reply(message, usage)
+
+    def _seconds(self, request: Request) -> float:
+        latency = self._latency
+        if isinstance(latency, Mapping):
+            return latency.get(request.agent, 0.0)
+        return latency(request) if callable(latency) else latency
+
+
+def _message(reply: Any, request: Request) -> Message:
+    if isinstance(reply, ToolCalls):
+        calls = [
+            {
+                "id": f"call_{len(request.messages)}_{n}",
+                "type": "function",
+                "function": {"name": name, "arguments": text},
+            }
+            for n, (name, text) in enumerate(reply.calls)
+        ]
+        return {"role": "assistant", "content": None, "tool_calls": calls}
+    try:
+        return {"role": "assistant", "content": example_reply(request) if reply is None else to_text(reply)}
+    except ValueError as error:
+        raise ModelError(f"the script has no reply for '{request.agent}', and none can be made up. {error}") from error

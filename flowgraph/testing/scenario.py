@@ -1,0 +1,140 @@
+"""One run of a user's flow in which every reply, latency, fault and approval is a choice."""
+
+import asyncio
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from flowgraph.agents.marks import name_of
+from flowgraph.blocks.example_replies import example_reply
+from flowgraph.compiler.examples import Choose, example_of
+from flowgraph.flow import Flow
+from flowgraph.models import Request
+from flowgraph.result import Result
+from flowgraph.runtime.executors import Resources, is_async, on_thread
+from flowgraph.runtime.job import current_job
+from flowgraph.runtime.options import Options
+from flowgraph.runtime.outcome import SetupError, StoreError
+from flowgraph.runtime.values import brief, to_json
+from flowgraph.testing import faults
+from flowgraph.testing.faults import Fault
+from flowgraph.testing.scripted import ScriptedModel, ToolCalls, call_tool
+
+T = TypeVar("T")
+FAULTS = (
+    faults.http_status(500), faults.http_status(429, retry_after=5), faults.http_status(400), faults.dropped(),
+    faults.cut(), faults.broken_json(), faults.empty(), faults.refusal(), faults.hang(600),
+)  # fmt: skip
+_SECONDS = (0, 1, 2, 10)
+_MOST_PAUSES = 50
+_TICK = 1e-5
+
+
+@dataclass(frozen=True)
+class Happening:
+    """`value` is a model's reply or fault, the arguments of a function or a tool, or a person's answer."""
+
+    kind: Literal["model", "function", "tool", "answer"]
+    name: str
+    value: Any
+    path: tuple[int, ...]
+    time: float
+
+    def __str__(self) -> str:
+        shown = str(self.value) if isinstance(self.value, Fault | ToolCalls | str) else brief(self.value, 200)
+        return f"{self.time:6.0f} s  {self.kind} {self.name}{[*self.path] or ''}: {shown}"
+
+
+@dataclass(repr=False)
+class Scenario:
+    """What happened in a run, in order and across its pauses, and the last `Result`."""
+
+    result: Result = field(init=False)
+    happenings: list[Happening] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+
+    def calls(self, name: str) -> list[Happening]:
+        """Each time that the agent replied, or that the function step or tool was called."""
+        return [found for found in self.happenings if found.name == name and found.kind != "answer"]
+
+    def approved(self, name: str) -> list[Happening]:
+        """Each yes to the approval step or tool."""
+        return [found for found in self.happenings if (found.kind, found.name) == ("answer", name) and found.value]
+
+    def __repr__(self) -> str:
+        ending = self.result.error or self.result.status
+        return "\n".join(["<Scenario", *map(str, self.happenings), f"  {ending}>"])
+
+
+class Player:
+    """Stands in for the models, the people and the passing of time. It is the run's executor too, to see each call."""
+
+    def __init__(self, choose: Choose, replies: Mapping[str, Callable[[], Any]], faults: Sequence[Fault]) -> None:
+        self._choose = choose
+        self._replies = replies
+        self._faults = faults
+        self._model = ScriptedModel(self._reply, latency=lambda _: self._pick(_SECONDS))
+        self._scenario = Scenario(requests=self._model.requests)
+        self._ticks = count(1)
+
+    def _pick(self, options: Sequence[T]) -> T:
+        return options[self._choose(len(options))]
+
+    def _note(self, kind: Any, name: str, value: Any, path: tuple[int, ...]) -> None:
+        self._scenario.happenings.append(Happening(kind, name, value, path, asyncio.get_running_loop().time()))
+
+    def _reply(self, request: Request) -> Any:
+        if self._faults and self._choose(6) == 5:
+            reply: Any = self._pick(self._faults)
+        elif request.agent in self._replies:
+            reply = self._replies[request.agent]()
+        elif request.tools and self._choose(2):
+            tool = self._pick(request.tools)
+            reply = call_tool(tool.name, to_json(example_of(tool.parameters, tool.name, self._choose)))
+        else:
+            reply = example_reply(request, self._choose)
+        self._note("model", request.agent, reply, request.path)
+        return reply
+
+    async def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], resources: Resources
+    ) -> Any:
+        job = current_job.get()
+        assert job
+        # The clock stands still while a thread works. With an instant of its own to start and to end, a sync function
+        # races with nothing, and the same choices give the same run.
+        await asyncio.sleep(self._pick(_SECONDS) + next(self._ticks) * _TICK)
+        kind, name = ("function", job.node.name) if job.node.step.kind == "function" else ("tool", name_of(function))
+        self._note(kind, name, [*args, *[dict(kwargs)] * bool(kwargs)], job.frame.path)
+        try:
+            return await (function(*args, **kwargs) if is_async(function) else on_thread(function, *args, **kwargs))
+        finally:
+            await asyncio.sleep(_TICK / 10)
+
+    async def play(self, flow: Flow, task: Any, given: dict[str, Any]) -> Scenario:
+        options = Options.of({**given, "model": self._model, "executor": self})
+        if not options.store:
+            try:
+                self._scenario.result = await flow.program.run(task, options)
+                return self._scenario
+            except SetupError as error:
+                if not isinstance(error.cause, StoreError):
+                    raise
+        with tempfile.TemporaryDirectory() as folder:
+            await self._with_answers(flow, task, replace(options, store=Path(folder, "runs.db"), run_id="scenario"))
+        return self._scenario
+
+    async def _with_answers(self, flow: Flow, task: Any, options: Options) -> None:
+        answers: dict[str, bool] = {}
+        for _ in range(_MOST_PAUSES):
+            result = self._scenario.result = await flow.program.run(task, options, answers=answers)
+            answers = {}
+            for request in result.pending if result.status == "paused" else ():
+                if (answer := self._pick((False, True, True, True, None))) is not None:
+                    answers[request.id] = answer
+                    self._note("answer", request.tool or request.step, answer, request.path)
+            if not answers:
+                return

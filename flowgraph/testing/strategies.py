@@ -1,0 +1,92 @@
+"""Hypothesis strategies: whole flows, values that fit a schema, and runs of a user's own flow."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+from hypothesis import strategies as st
+
+from flowgraph.agents.output import Output
+from flowgraph.compiler.examples import example_of
+from flowgraph.flow import Flow
+from flowgraph.testing.cases import FlowCase
+from flowgraph.testing.clock import run_in_virtual_time
+from flowgraph.testing.faults import Fault
+from flowgraph.testing.random_flows import BLOCKS, write_flow
+from flowgraph.testing.scenario import FAULTS, Player, Scenario
+
+
+@cache
+def _below(limit: int) -> st.SearchStrategy[int]:
+    return st.integers(0, limit - 1)
+
+
+@st.composite
+def flows(
+    draw: st.DrawFn,
+    *,
+    max_steps: int = 10,
+    blocks: Collection[str] = BLOCKS,
+    failures: bool = True,
+    approvals: bool = False,
+) -> FlowCase:
+    """Flows of up to about `max_steps` steps, which shrink to a short text."""
+    return write_flow(
+        lambda limit: draw(_below(limit)), max_steps=max_steps, blocks=blocks, failures=failures, approvals=approvals
+    )
+
+
+@st.composite
+def values(draw: st.DrawFn, output: Any) -> Any:
+    """JSON values that fit an agent's `output`: a JSON Schema or a type."""
+    return example_of(Output(output).schema, choose=lambda limit: draw(_below(limit)))
+
+
+def runs(
+    flow: Flow,
+    task: Any = "",
+    *,
+    replies: Mapping[str, Any] | None = None,
+    faults: Sequence[Fault] = FAULTS,
+    **options: Any,
+) -> st.SearchStrategy[Scenario]:
+    """Runs of `flow` in virtual time, with any replies, order of completion, faults and answers to approvals.
+
+    `task`, and each agent's entry in `replies`, is a value or a strategy. `options` are run options.
+    """
+    if not isinstance(flow, Flow):
+        raise TypeError(f"runs takes a Flow, not {type(flow).__name__}. Put it in one: Flow('it', {{'it': ...}}).")
+    if taken := {"model", "executor", "run_id"} & options.keys():
+        raise TypeError(f"runs sets '{min(taken)}' itself.")
+    if options.get("store", True) is not True:
+        raise TypeError("runs keeps each run in a temporary store of its own, so store can only be True.")
+
+    @st.composite
+    def scenarios(draw: st.DrawFn) -> Scenario:
+        drawer = _Drawer(draw)
+        scripted: dict[str, Callable[[], Any]] = {name: partial(drawer, r) for name, r in (replies or {}).items()}
+        player = Player(lambda limit: drawer(_below(limit)), scripted, faults)
+        try:
+            return run_in_virtual_time(player.play(flow, drawer(task), options))
+        finally:
+            if drawer.stop:
+                raise drawer.stop
+
+    return scenarios()
+
+
+class _Drawer:
+    """Hypothesis ends an example by raising from `draw`. A run would take that for a failed step, so it is kept."""
+
+    stop: BaseException | None = None
+
+    def __init__(self, draw: st.DrawFn) -> None:
+        self._draw = draw
+
+    def __call__(self, source: Any) -> Any:
+        if self.stop is None:
+            try:
+                return self._draw(source) if isinstance(source, st.SearchStrategy) else source
+            except BaseException as stop:
+                self.stop = stop
+        raise RuntimeError("Hypothesis ended this example.")
