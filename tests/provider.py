@@ -28,6 +28,7 @@ import pytest
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DROP = object()  # hang up without a word
 HANG = object()  # say nothing until the client hangs up
+_USED_PORTS = set()
 
 
 @dataclass
@@ -83,7 +84,11 @@ class Provider:
         self.most_in_flight = 0
         self.lock = threading.RLock()
         self.closing = threading.Event()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        # flowgraph remembers an address that answered 429, so no two stand-ins of a process may have the same.
+        while (server := _Server(("127.0.0.1", 0), _Handler)).server_port in _USED_PORTS:
+            server.server_close()
+        _USED_PORTS.add(server.server_port)
+        self._server = server
         self._server.provider = self
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)

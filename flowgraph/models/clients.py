@@ -37,12 +37,13 @@ class _Clients:
         if len(self.by_endpoint) >= _MOST_CLIENTS:
             self.by_endpoint.clear()
         client = self.by_endpoint[endpoint] = openai.AsyncOpenAI(
-            base_url=endpoint.url,
+            base_url=endpoint.place,
+            default_query=endpoint.query,
             api_key=endpoint.key or NO_KEY,
             max_retries=0,
             timeout=_TIMEOUT,
             http_client=self.pools[secure],
-            default_headers=_without_ambient_headers(endpoint) if endpoint.own else None,
+            default_headers=_headers(endpoint),
         )
         return client
 
@@ -51,11 +52,13 @@ class _Clients:
             await pool.aclose()
 
 
-def _without_ambient_headers(endpoint: Endpoint) -> dict[str, Any]:
-    """The SDK adds these from the environment, where they were put for another host."""
+def _headers(endpoint: Endpoint) -> dict[str, Any]:
+    if not endpoint.own:
+        return {"Authorization": endpoint.authorization} if "@" in str(endpoint.url) else {}
+    # The SDK adds these from the environment, where they were put for another host.
     custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
     names = [name for name in ("OpenAI-Organization", "OpenAI-Project", *custom) if name.lower() != "authorization"]
-    return {**dict.fromkeys(names, openai.omit), "Authorization": f"Bearer {endpoint.key or NO_KEY}"}
+    return {**dict.fromkeys(names, openai.omit), "Authorization": endpoint.authorization}
 
 
 _CLIENTS = PerLoop(_Clients, _Clients.close)

@@ -1,5 +1,6 @@
 """Where a model's requests go, and with which key."""
 
+from base64 import b64encode
 from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -47,16 +48,21 @@ class Endpoint:
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
     @property
-    def secrets(self) -> list[str]:
-        from base64 import b64encode
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(urlsplit(self.url or "").query))
 
+    @property
+    def authorization(self) -> str:
         parts = urlsplit(self.url or "")
-        found = [self.key or "", *(value for _, value in parse_qsl(parts.query))]
-        if parts.username or parts.password:
-            secret = parts.password or parts.username or ""
-            basic = unquote(f"{parts.username}:{parts.password or ''}")
-            found += [secret, unquote(secret), b64encode(basic.encode()).decode()]
-        return found
+        if parts.username is None:
+            return f"Bearer {self.key or NO_KEY}"
+        return "Basic " + b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+
+    @property
+    def secrets(self) -> list[str]:
+        parts = urlsplit(self.url or "")
+        password = parts.password or parts.username or ""
+        return [self.key or "", self.authorization.partition(" ")[2], password, unquote(password), *self.query.values()]
 
 
 def checked_url(url: str, source: str) -> str:

@@ -16,7 +16,7 @@ _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _START = re.compile(
     rf"""(?P<fence>```\w*+\s++)(?P<scalar>{_STRING}|-?\d[\d.eE+-]*+|true|false|null)(?=\s*+```)
     | \{{\s*+(?=["'}}/]|\w++\s*+:)
-    | \[(?=(?:[-+.,\deE\s]|true|false|null)*+["\[\]{{])""",
+    | \[(?=(?:[-+.,\deE\s]|true|false|null)*+(?:["\[\]{{]|\Z))""",
     re.VERBOSE | re.DOTALL,
 )
 _STRUCTURE = re.compile(rf"{_STRING}?|(?P<open>[\[{{])|(?P<close>[\]}}])|(?P<fence>```)", re.DOTALL)
@@ -41,7 +41,7 @@ def read_json(text: str, schema: Schema) -> Any:
     if text.lstrip().startswith("<think>"):
         text = text.partition("</think>")[2]
     spans = deque(_spans(text), maxlen=_MOST_CANDIDATES)
-    ranked = sorted(reversed(spans), key=lambda span: (span.fenced, len(span.text)), reverse=True)
+    ranked = sorted(spans, key=lambda span: (span.fenced, len(span.text)))[::-1]
     values = []
     for span in ranked or [_Span(text, False)]:
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flowgraph.models.base import Model, ModelError, OnToken, Reply, Request
 
-DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-1.7B-Instruct"
 INSTALL_HINT = 'run: pip install "flowgraph-agents[local]"'
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -55,7 +55,12 @@ class Engine:
         if unknown := request.options.keys() - set(_OPTIONS):
             raise ModelError(f"an embedded model has no option {min(unknown)!r}, only {', '.join(_OPTIONS)}")
         with torch.inference_mode():
-            return _Writing(self, request, on_text).reply()
+            reply = _Writing(self, request, on_text).reply()
+            if not _only_repeats_calls(reply, request):
+                return reply
+            # A small model tends to make its last call again forever. Without the tools, it has to answer.
+            answer = _Writing(self, replace(request, tools=()), on_text).reply()
+            return replace(answer, usage=replace(reply.usage + answer.usage, calls=1))
 
     def encode(self, turns: list[Message]) -> list[int]:
         try:
@@ -207,8 +212,8 @@ class _Writing:
         while self.unread:
             chunk, self.unread = self.unread[:_PROMPT_CHUNK], self.unread[_PROMPT_CHUNK:]
             tokens = torch.tensor([chunk], device=model.device)
-            output = model(input_ids=tokens, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
-            self.cache, self.logits = output.past_key_values, output.logits[0, -1].float().cpu()
+            output = model(input_ids=tokens, cache=self.cache, use_cache=True, logits_to_keep=1)
+            self.cache, self.logits = output.cache, output.logits[0, -1].float().cpu()
         return self.logits
 
     def _force(self, text: str) -> None:
@@ -243,6 +248,14 @@ def _tools_on_offer(request: Request) -> tuple[Sequence[ToolSpec], bool]:
             return named, True
         case other:
             raise ModelError(f"tool_choice is auto, none, required or one of the tools, not {other!r}")
+
+
+def _only_repeats_calls(reply: Reply, request: Request) -> bool:
+    if reply.text or not reply.tool_calls or _tools_on_offer(request)[1]:
+        return False
+    last = next((message for message in reversed(request.messages) if message["role"] != "tool"), {})
+    made = [call["function"] for call in last.get("tool_calls") or ()]
+    return all(call["function"] in made for call in reply.message["tool_calls"])
 
 
 def _sampler_for(request: Request, defaults: Any) -> _Sampler:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
@@ -28,8 +28,9 @@ def load(source: str, computing: AbstractContextManager[Any], checkpoint: Callab
 
     if os.path.isdir(source):
         return read(source)
-    with suppress(OSError, ValueError, ModelError):  # not in the cache, or only in part
-        return read(source)
+    if isinstance(config := try_to_load_from_cache(source, "config.json"), str):
+        with suppress(OSError, ValueError, ModelError):  # the download may have been cut short
+            return read(os.path.dirname(config))
     try:
         folder = snapshot_download(source, allow_patterns=_FILES, ignore_patterns="*/*")
     except Exception as error:  # the hub's errors share no base with its HTTP client's

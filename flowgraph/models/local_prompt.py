@@ -13,16 +13,23 @@ CALLS_OPEN, CALLS_CLOSE = "<tool_call>", "</tool_call>"
 
 def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
     turns: list[Message] = []
+    called: dict[str, str] = {}
     for message in request.messages:
         role, text = message["role"], _text_of(message)
         if role == "tool":
-            role, text = "user", f"The tool returned: {text}"
-        if calls := message.get("tool_calls"):
+            role, text = "user", f"{called.get(message['tool_call_id'], 'The tool')} returned: {text}"
+        calls = message.get("tool_calls") or ()
+        called |= {call["id"]: "{name}({arguments})".format(**call["function"]) for call in calls}
+        if calls and not tools and not text:  # shown the format of a call, a small model copies it
+            continue
+        if calls and tools:
             text += f"{CALLS_OPEN}{json.dumps([_written(call) for call in calls], ensure_ascii=False)}{CALLS_CLOSE}"
         if turns and turns[-1]["role"] == role:  # many templates insist that roles alternate
             turns[-1]["content"] += f"\n\n{text}"
         else:
             turns.append({"role": role, "content": text})
+    if request.messages[-1]["role"] == "tool":
+        turns[-1]["content"] += "\n\nNow use that to answer."
     if tools:
         turns = with_instruction(turns, _tool_instruction(tools))
     if request.schema is not None:

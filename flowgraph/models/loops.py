@@ -35,7 +35,7 @@ def after_fork(forget: Callable[[], None]) -> None:
 
 
 def never_finalize(inherited: object) -> None:
-    """A forked child shares its parent's sockets and selector, so closing them, even at exit, would cut the parent off."""
+    """A forked child shares its parent's sockets and selector, so to close them, even at exit, cuts the parent off."""
     import ctypes
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))

@@ -1,7 +1,7 @@
 """What all calls to one provider do after it answers 429.
 
 They hold off together, and no more run at once than the provider was still serving. Each round of successes lets one
-more in, and a quiet spell lifts the limit.
+more in, and a spell without a 429 doubles their number, or lifts the limit if the provider is idle.
 """
 
 import math
@@ -25,6 +25,7 @@ class Throttle(Gate):
         self.running = 0
         self.limit = math.inf
         self.held_until = -math.inf
+        self.widens_at = -math.inf
         self.holds_in_a_row = 0
         self.successes = 0
         self.last_success = -math.inf
@@ -34,10 +35,11 @@ class Throttle(Gate):
             now = self.now()
             if now < self.held_until:
                 return self.held_until - now
-            if now >= self.held_until + _QUIET_SPELL:
-                self.limit = math.inf
-            elif self.running + 1 > self.limit:
-                return self.held_until + _QUIET_SPELL - now
+            if now >= self.widens_at:
+                self.limit = self.limit * 2 if self.running or self.lines else math.inf
+                self.widens_at = now + _QUIET_SPELL
+            if self.running + 1 > self.limit:
+                return self.widens_at - now
         self.running += 1
         return 0
 
@@ -68,6 +70,7 @@ class Throttle(Gate):
             else:
                 seconds = retry_after + random.uniform(0.01, 0.05)
             self.held_until = max(self.held_until, now + seconds)
+            self.widens_at = self.held_until + _QUIET_SPELL
             self.limit = max(1, min(self.limit, self.running))
 
 

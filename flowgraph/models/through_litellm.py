@@ -5,6 +5,7 @@ imports and computes as it goes, which would stall the caller's.
 """
 
 import asyncio
+import atexit
 import copy
 import os
 import sys
@@ -18,12 +19,14 @@ from flowgraph.models.base import ModelError
 from flowgraph.models.endpoint import NO_KEY, Endpoint
 from flowgraph.models.failures import causes, connection_error, detail_of, http_error
 from flowgraph.models.fast_path import PLAIN_FIELDS
-from flowgraph.models.loops import after_fork, never_finalize
+from flowgraph.models.loops import after_fork, never_finalize, off_loop
 from flowgraph.models.reply_reader import Chunk
 from flowgraph.models.request_body import Body
 
 # litellm's own check asks these for a key, though they have other ways to sign in or need none.
 _KEY_OPTIONAL = {"azure", "azure_ai", "bedrock", "sagemaker", "vertex_ai", "ollama", "ollama_chat", "hosted_vllm"}
+
+_LONGEST_CALLBACKS = 5.0
 
 _litellm: Any = None
 _loop: asyncio.AbstractEventLoop | None = None
@@ -88,8 +91,33 @@ def _own_loop() -> asyncio.AbstractEventLoop:
     with _loop_lock:
         if _loop is None:
             _loop = asyncio.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="flowgraph-litellm", daemon=True).start()
+            thread = threading.Thread(target=_loop.run_forever, name="flowgraph-litellm", daemon=True)
+            thread.start()
+            atexit.register(_stop, _loop, thread)
         return _loop
+
+
+def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    """litellm works on after a reply. Frozen by the exit in one of its imports, it would hang the process."""
+    if loop is not _loop:  # a forked child inherits this handler
+        return
+    with suppress(TimeoutError):
+        asyncio.run_coroutine_threadsafe(_wind_up(), loop).result(2 * _LONGEST_CALLBACKS)
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join(_LONGEST_CALLBACKS)
+
+
+async def _wind_up() -> None:
+    from litellm.litellm_core_utils.logging_worker import GLOBAL_LOGGING_WORKER
+
+    with suppress(TimeoutError):
+        await asyncio.wait_for(GLOBAL_LOGGING_WORKER.flush(), _LONGEST_CALLBACKS)
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    await _litellm.close_litellm_async_clients()
+    await asyncio.get_running_loop().shutdown_asyncgens()
 
 
 def _forget_parents_loop() -> None:
@@ -113,6 +141,8 @@ async def send(body: Body, endpoint: Endpoint) -> AsyncGenerator[Iterable[Chunk]
         with suppress(RuntimeError):  # the caller's loop has ended
             loop.call_soon_threadsafe(arrived.put_nowait, chunk)
 
+    if not is_loaded():
+        await off_loop(_load)
     call = asyncio.run_coroutine_threadsafe(_call(body, endpoint, deliver), _own_loop())
     call.add_done_callback(lambda _: deliver(None))
     try:
