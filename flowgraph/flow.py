@@ -105,7 +105,8 @@ class Flow(DrawableFlow):
     ) -> list[Result]:
         if isinstance(tasks, str | Mapping):
             raise TypeError("map takes a list of tasks. For one task, use run.")
-        with showing_progress(options.pop("progress", None), self.body) as watchers:
+        tasks = list(tasks)
+        with showing_progress(options.pop("progress", None), self.body, len(tasks)) as watchers:
             return await self.program.map(tasks, Options.of(options), watchers, on_result)
 
     def map(self, tasks: Iterable[Any], **options: Any) -> list[Result]:

@@ -65,7 +65,7 @@ class Each(Block):
             fields, fan_outs = self.source.fields, resolved.fan_outs
             lists = 1 if fields and fan_outs else 1 + self._flatten - fan_outs
             for depth in range(lists):
-                if not item.allows("array", *["integer"] * (depth == 0 and not fan_outs)):
+                if not item.allows("array", *["integer"] * (not (depth or fan_outs or fields))):
                     what = f"'{over.text}' gives" if depth == 0 else f"the items of '{over.text}' are"
                     advice = " Give it an output schema." if str(item) == "text" and not fields and not depth else ""
                     lists_there = [name for name in item.fields or () if str(item.field(name)) == "a list"]

@@ -52,13 +52,17 @@ class Lowering:
         """The node of each unit, in written order."""
         statements = [list(_units(statement)) for statement in written.statements]
         labelled: dict[str, ast.Unit] = {}
+        taken = False
         for units in statements:
             here = set()
             for unit in units:
                 if unit.label is not None:
-                    if unit.label in here or labelled.setdefault(unit.label, unit) != unit:
+                    if labelled.setdefault(unit.label, unit) != unit or unit.label in here:
                         self.problems.add(f"The label '{unit.label}' is already taken.", unit.position)
+                        taken = True
                     here.add(unit.label)
+        if taken:
+            self.problems.check()  # it is unclear what the label's other uses mean
         spread = Counter(name for units in statements for name in set(map(_written_name, units)))
         shared: dict[str, Node] = {}
         placed = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +12,15 @@ from flowgraph.agents.agent import Agent
 from flowgraph.agents.nested import NestedFlow
 from flowgraph.agents.steps import step_table
 from flowgraph.blocks.plan import PlanBlock, PlanRecord, PlanSettings
-from flowgraph.blocks.plan_data import Plan
 from flowgraph.flow import Flow
 from flowgraph.models import Model
 from flowgraph.patterns.base import Pattern, require_answer
 from flowgraph.patterns.transcript import Row, check_output_type, formatted
+from flowgraph.render.plan import DrawablePlan
 from flowgraph.runtime.bridge import run_sync
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
+from flowgraph.runtime.options import StorePath
 from flowgraph.runtime.outcome import RunError, SetupError
 from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.usage import Usage
@@ -34,7 +35,7 @@ class PhasedFanOutWorkflowError(RunError):
 
 @dataclass(frozen=True)
 class _Outcome:
-    plan: Plan | None = None
+    plan: DrawablePlan | None = None
     run: dict[str, Any] = field(default_factory=lambda: {"agent_count": 0, "outputs": {}, "failures": []})
     usage: dict[str, Any] = field(default_factory=Usage().to_dict)
 
@@ -82,7 +83,7 @@ class PhasedFanOutWorkflow(Pattern):
         self._latest = _Latest(_Outcome())
 
     @property
-    def last_plan(self) -> Plan | None:
+    def last_plan(self) -> DrawablePlan | None:
         return self._visible.outcome.plan
 
     @property
@@ -109,20 +110,20 @@ class PhasedFanOutWorkflow(Pattern):
 
     def run(self, task: Any, img: Any = None, **options: Any) -> Any:
         """Takes a flow's run options, and raises `PhasedFanOutWorkflowError`."""
-        return self._conclude(run_sync(self._result(task, img, options)))
+        return self._conclude(run_sync(_kept(self._start(task, img, options))))
 
     __call__ = run
 
     async def arun(self, task: Any, img: Any = None, **options: Any) -> Any:
-        return self._conclude(await self._result(task, img, options))
+        return self._conclude(await _kept(self._start(task, img, options)))
 
-    async def _result(self, task: Any, img: Any, options: dict[str, Any]) -> RunResult:
-        try:
-            return await self._flow.arun(task, **{"images": img, "concurrency": self._concurrency} | options)
-        except SetupError:
-            raise
-        except RunError as error:
-            return error.result
+    def resume(self, run_id: str, store: StorePath = True, answers: Any = None, **options: Any) -> Any:
+        """As `Flow.resume`, with the output formatted."""
+        options = {"concurrency": self._concurrency} | options
+        return self._conclude(run_sync(_kept(self._flow.aresume(run_id, store, answers, **options))))
+
+    def _start(self, task: Any, img: Any, options: dict[str, Any]) -> Awaitable[RunResult]:
+        return self._flow.arun(task, **{"images": img, "concurrency": self._concurrency} | options)
 
     def _conclude(self, result: RunResult) -> Any:
         outcome = self._keep(result.frame)
@@ -149,15 +150,27 @@ class PhasedFanOutWorkflow(Pattern):
         return outcome
 
 
+async def _kept(run: Awaitable[RunResult]) -> RunResult:
+    """The result of a run, also of one that failed."""
+    try:
+        return await run
+    except SetupError:
+        raise
+    except RunError as error:
+        return error.result
+
+
 def _outcome_of(root: Frame) -> _Outcome:
     job, usage = root.jobs[0], root.run.usage.to_dict()
     record: PlanRecord | None = job.detail
     if record is None or len(job.frames) < 2:
-        return _Outcome(record.plan if record else None, usage=usage)
+        return _Outcome(DrawablePlan.of(record) if record else None, usage=usage)
     work = RunResult(job.frames[1].run, record.source)
     phases = {canonical(step.id): phase.title for phase in record.plan.phases for step in phase.steps}
     frames = [work.frame, *(frame for each in work.frame.jobs if each.node.step.fans_out for frame in each.frames)]
     workers = [w for frame in frames for w in frame.jobs if w.started is not None and not w.node.step.fans_out]
     failed = [(w.node.name, w.failure) for w in workers if w.failure]
     failures = [{"phase": phases[name], "step": name, "item": f.item, "error": f.error} for name, f in failed]
-    return _Outcome(record.plan, {"agent_count": len(workers), "outputs": work.outputs, "failures": failures}, usage)
+    return _Outcome(
+        DrawablePlan.of(record), {"agent_count": len(workers), "outputs": work.outputs, "failures": failures}, usage
+    )

@@ -22,7 +22,7 @@ from flowgraph.runtime.bridge import enclosing_job, run_sync
 from flowgraph.runtime.events import Event
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.options import check_number
+from flowgraph.runtime.options import StorePath, check_number
 from flowgraph.runtime.outcome import RunError, StoreError
 from flowgraph.runtime.reading import One, last_completed
 from flowgraph.runtime.view import Section
@@ -187,6 +187,11 @@ class AgentRearrange(Pattern):
 
     __call__ = run
 
+    def resume(self, run_id: str, store: StorePath = True, answers: Any = None, **options: Any) -> Any:
+        """As `Flow.resume`, with the output formatted. A run that had `custom_tasks` needs them again."""
+        flow = self._flow_for(options.pop("custom_tasks", None))
+        return self._format(flow.resume(run_id, store, answers, **{"progress": self._progress} | options))
+
     def batch_run(self, tasks: Iterable[Any], img: Any = None, batch_size: int = 10, **options: Any) -> list[Any]:
         """An output for each task, in order. If some fail the rest finish, and `BatchError` carries them."""
         check_number("batch_size", batch_size, int, 1)
@@ -226,8 +231,12 @@ class AgentRearrange(Pattern):
     def _flow_for(self, custom_tasks: Mapping[str, Any] | None) -> Flow:
         return self._setup().build(custom_tasks) if custom_tasks else self.to_flow()
 
+    @property
+    def _progress(self) -> str | None:
+        return "log" if self.verbose else None
+
     def _options(self, img: Any, given: dict[str, Any]) -> dict[str, Any]:
-        options: dict[str, Any] = {"images": img, "progress": "log" if self.verbose else None}
+        options: dict[str, Any] = {"images": img, "progress": self._progress}
         # Inside a step, the run is a part of the outer one and is stored with that.
         if self.autosave and "store" not in given and not enclosing_job() and self._default_store_opens():
             options["store"] = True

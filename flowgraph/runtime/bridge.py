@@ -86,7 +86,8 @@ def _loop_for_sync_calls() -> Iterator[asyncio.AbstractEventLoop]:
     blocked = blocks_outer_loop.get()
     blocks_outer_loop.set(job)
     try:
-        with loop_on_thread(asyncio.new_event_loop()) as spare:
+        # A loop in virtual time makes its own spare, so that the call stays in virtual time.
+        with loop_on_thread(getattr(loop, "spare", asyncio.new_event_loop)()) as spare:
             yield spare
     finally:
         blocks_outer_loop.set(blocked)
@@ -135,12 +136,13 @@ def _wait_for(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop
             errors.append(error)
         done.set()
 
-    loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(guarded())))
     try:
-        done.wait()
+        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(guarded())))
+        while not done.wait(0.1):  # an endless wait misses a Ctrl-C that comes just as it begins
+            pass
     except BaseException as interruption:
         # Two hops, so that the task has begun by the time it is cancelled.
-        loop.call_soon_threadsafe(loop.call_soon, lambda: tasks[0].cancel())
+        loop.call_soon_threadsafe(loop.call_soon, lambda: [task.cancel() for task in tasks])
         done.wait(_CANCEL_SECONDS)
         for note in (note for error in errors for note in getattr(error, "__notes__", ())):
             interruption.add_note(note)

@@ -50,6 +50,8 @@ def parse(source: str) -> Body:
 
 def _stray(problems: Problems, text: str, error: UnexpectedCharacters) -> FlowError:
     position = Position(error.line, error.column)
+    if error.char == ">" and text[error.pos_in_stream - 1 : error.pos_in_stream] in ("–", "—", "−"):
+        return problems.fatal("This arrow has a long dash.", Position(error.line, error.column - 1), "->")
     if error.char in "\"'“”„‘’":
         return problems.fatal("This quote is never closed.", position)
     return problems.fatal(builder.stray(error.char), position, "->" if error.char in ">|" else None)
