@@ -92,7 +92,8 @@ class _Maker:
 
     def _number(self, schema: Schema, whole: bool, nth: int) -> float:
         above, below = schema.get("exclusiveMinimum", -math.inf), schema.get("exclusiveMaximum", math.inf)
-        low, high = max(schema.get("minimum", above), above), min(schema.get("maximum", below), below)
+        low = max(schema.get("minimum", -math.inf), above)
+        high = min(schema.get("maximum", math.inf), below)
         step = schema.get("multipleOf", 1)
         ends = [end for end in (low, high) if math.isfinite(end)]
         near_ends = [(round(end / step) + offset) * step for end in ends for offset in (0, 1, -1, 2, -2)]
@@ -124,7 +125,10 @@ class _Maker:
         count = min(max(wanted, schema.get("minItems", 0)), schema.get("maxItems", math.inf))
         items = [self.value(item, name, inside) for item in first[:count]]
         items += [self.value(rest, name, inside, nth) for nth in range(count - len(items))]
-        return [item for n, item in enumerate(items) if not (schema.get("uniqueItems") and item in items[:n])]
+        if not schema.get("uniqueItems"):
+            return items
+        items += [_Maker(self._root, plainest).value(rest, name, inside, nth) for nth in range(count)]
+        return [item for n, item in enumerate(items) if item not in items[:n]][:count]
 
     def _object(self, schema: Schema, name: str, inside: tuple[str, ...], least: bool, nth: int) -> dict[str, Any]:
         required, others = schema.get("required", ()), schema.get("additionalProperties")

@@ -130,6 +130,7 @@ class Rig:
         self.model = ScriptedModel(self._reply)
         self._moments = count()
         steps: dict[str, Any] = {}
+        self.steps = steps
         for name, spec in case.specs.items():
             match spec.kind:
                 case "agent":

@@ -37,6 +37,10 @@ class VirtualLoop(LoopTimeEventLoop, asyncio.SelectorEventLoop):
         selector = self._selector
         selector.select = partial(self._select, selector.select, partial(type(selector).select, selector))  # type: ignore[method-assign]
 
+    def spare(self) -> "VirtualLoop":
+        """For a sync call that async code makes, which blocks this loop. Its time is its own."""
+        return VirtualLoop()
+
     def _select(self, jump: Callable[..., Any], wait: Callable[..., Any], timeout: float | None) -> Any:
         if not timeout:
             return wait(timeout)
@@ -70,7 +74,7 @@ class VirtualLoop(LoopTimeEventLoop, asyncio.SelectorEventLoop):
 
         return super().call_soon_threadsafe(hand_over, context=context)
 
-    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:  # type: ignore[override]
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)
         if thread := self._handing_over:
 

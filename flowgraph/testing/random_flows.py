@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from flowgraph.compiler.examples import Choose
 from flowgraph.testing.cases import FlowCase, Form, Spec
 
 T = TypeVar("T")
+Part = Callable[[Callable[[], Any]], Any]  # calls what it is given, whose choices belong together
 BLOCKS = ("each", "route", "loop", "try", "swarm", "plan", "flow")
 _DEEPEST = 3
 # The only names that stand for several nodes. They read nothing by name, so they fit anywhere.
@@ -40,6 +42,7 @@ def random_flow(seed: int, **options: Any) -> FlowCase:
 
 def write_flow(
     choose: Choose,
+    part: Part = lambda write: write(),
     *,
     max_steps: int = 10,
     blocks: Collection[str] = BLOCKS,
@@ -48,15 +51,18 @@ def write_flow(
 ) -> FlowCase:
     if unknown := set(blocks) - set(BLOCKS):
         raise ValueError(f"{min(unknown)!r} is no block. The blocks are {', '.join(BLOCKS)}.")
-    writer = _Writer(choose, max_steps, blocks, failures, approvals)
+    writer = _Writer(choose, part, max_steps, blocks, failures, approvals)
     source, _ = writer.body({"task": _Known()})
     return FlowCase(source, writer.specs, choose(8))
 
 
 class _Writer:
-    def __init__(self, choose: Choose, room: int, blocks: Collection[str], failures: bool, approvals: bool) -> None:
+    def __init__(
+        self, choose: Choose, part: Part, room: int, blocks: Collection[str], failures: bool, approvals: bool
+    ) -> None:
         self.specs: dict[str, Spec] = {}
         self._choose = choose
+        self._part = part
         self._room = room
         self._blocks = [*["each"] * 4 * ("each" in blocks), *(kind for kind in BLOCKS if kind in blocks)]
         self._failures = failures
@@ -72,9 +78,18 @@ class _Writer:
     def _one_in(self, times: int) -> bool:
         return self._choose(times) == times - 1
 
-    def _more(self, so_far: int) -> bool:
-        """Whether a chain goes on. It is asked each time, so that shrinking can take out one link."""
-        return self._room > 0 and self._choose(2 if self._depth or so_far > 4 else 8) > 0
+    def _series(self, write: Callable[[], None], least: int) -> None:
+        """Each entry is a part that opens with the choice to go on, so that shrinking can take any one out."""
+
+        def entry(number: int) -> bool:
+            wish = self._choose(8)
+            if goes_on := number < least or (self._room > 0 and wish > (3 if self._depth or number > 4 else 0)):
+                write()
+            return goes_on
+
+        number = 0
+        while self._part(partial(entry, number)):
+            number += 1
 
     def _name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -83,7 +98,8 @@ class _Writer:
         return self._pick([*options[:-3:-1], *options[::-1]])
 
     def body(self, scope: _Scope) -> _Written:
-        return self._dag(scope) if self._room > 2 and self._one_in(6) else self._chain(scope)
+        written: _Written = self._part(lambda: self._dag(scope) if self._one_in(5) else self._chain(scope))
+        return written
 
     def _inner(self, scope: _Scope, write: Callable[[_Scope], _Written] | None = None, catch: bool = False) -> _Written:
         caught = self._caught
@@ -95,25 +111,37 @@ class _Writer:
     def _chain(self, scope: _Scope) -> _Written:
         links: list[str] = []
         added: _Scope = {}
-        while not links or self._more(len(links)):
+
+        def lane() -> _Written | None:
+            if not (self._one_in(5) and self._room > 0):
+                return None
+            text, names = self._chain(scope | added) if self._one_in(3) else self._unit(scope | added)
+            return f"({text})" if "->" in text or "," in text else text, names
+
+        def link() -> None:
             lanes = [self._unit(scope | added)]
-            while self._room > 0 and self._one_in(5):
-                text, names = self._chain(scope | added) if self._one_in(3) else self._unit(scope | added)
-                lanes.append((f"({text})" if "->" in text or "," in text else text, names))
+            while further := self._part(lane):
+                lanes.append(further)
             links.append(", ".join(text for text, _ in lanes))
-            added |= {name: known for _, names in lanes for name, known in names.items()}
+            added.update((name, known) for _, names in lanes for name, known in names.items())
+
+        self._series(link, 1)
         return " -> ".join(links), added
 
     def _dag(self, scope: _Scope) -> _Written:
         """A statement for each node. Written backwards, its order on the page is not the order in which it runs."""
         known_after: dict[str, _Scope] = {}
         statements: list[str] = []
-        while len(statements) < 2 or self._more(len(statements)):
-            parents = [name for name in known_after if self._choose(2)]
+
+        def statement() -> None:
+            chosen = self._choose(16)
+            parents = [name for back, name in enumerate(reversed(known_after)) if chosen >> back & 1]
             before = {name: known for parent in parents for name, known in known_after[parent].items()}
             text, names = self._unit(scope | before, needs_name=True)
             known_after[text.partition(":")[0]] = before | names
             statements.append(f"{', '.join(parents)} -> {text}" if parents else text)
+
+        self._series(statement, 1)
         added = {name: known for names in known_after.values() for name, known in names.items()}
         return "; ".join(statements[:: self._pick((1, -1))]), added
 
@@ -122,9 +150,9 @@ class _Writer:
         kinds = ["agent"] * 7 + ["function"] * 4 + ["recurring"] * 2 + ["pass"] + ["approval"] * 2 * self._approvals
         kind = self._pick(kinds + self._blocks * (self._depth < _DEEPEST and self._room > -2))
         self._room += kind in BLOCKS
-        text, names, itself = getattr(self, f"_{kind}")(scope)
+        text, names, itself = self._part(partial(getattr(self, f"_{kind}"), scope))
         is_own_name = text in self.specs and text not in _RECURRING
-        if (needs_name and not is_own_name) or self._one_in(8):
+        if self._one_in(8) or (needs_name and not is_own_name):
             label = self._name("n")
             return f"{label}: {text}", {name: known for name, known in names.items() if name != text} | {label: itself}
         return text, names
@@ -209,7 +237,7 @@ class _Writer:
     def _route(self, scope: _Scope) -> tuple[str, _Scope, _Known]:
         records = [name for name, known in scope.items() if known.gives == "record" and not known.under]
         if not records:
-            return self._register(self._name("a"), self._agent_spec(scope, "record"))
+            return self._register(self._name("a"), Spec(gives="record"))
         on = self._recent(records)
         may_match_none = [("x", "y"), ("x", "y", "z")] * self._failures
         keys = self._pick([("x", "else"), ("X, y", "else"), ("x", "y", "else"), *may_match_none])

@@ -1,5 +1,6 @@
 """Hypothesis strategies: whole flows, values that fit a schema, and runs of a user's own flow."""
 
+import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -22,6 +23,13 @@ def _below(limit: int) -> st.SearchStrategy[int]:
 
 
 @st.composite
+def _part(draw: st.DrawFn, write: Callable[[], Any]) -> Any:
+    """Hypothesis shrinks by deleting and moving the draws that one strategy made."""
+    draw(st.none())  # it warns of a composite that does not draw, and `write` uses the outer `draw`
+    return write()
+
+
+@st.composite
 def flows(
     draw: st.DrawFn,
     *,
@@ -32,7 +40,12 @@ def flows(
 ) -> FlowCase:
     """Flows of up to about `max_steps` steps, which shrink to a short text."""
     return write_flow(
-        lambda limit: draw(_below(limit)), max_steps=max_steps, blocks=blocks, failures=failures, approvals=approvals
+        lambda limit: draw(_below(limit)),
+        lambda write: draw(_part(write)),
+        max_steps=max_steps,
+        blocks=blocks,
+        failures=failures,
+        approvals=approvals,
     )
 
 
@@ -66,9 +79,13 @@ def runs(
         drawer = _Drawer(draw)
         scripted: dict[str, Callable[[], Any]] = {name: partial(drawer, r) for name, r in (replies or {}).items()}
         player = Player(lambda limit: drawer(_below(limit)), scripted, faults)
+        # Back-off has jitter, and the same draws must give the same run.
+        state = random.getstate()
+        random.seed(0)
         try:
             return run_in_virtual_time(player.play(flow, drawer(task), options))
         finally:
+            random.setstate(state)
             if drawer.stop:
                 raise drawer.stop
 
