@@ -1,8 +1,11 @@
 """Users' and models' text made safe to show, and the wording of numbers and statuses."""
 
+import json
 import re
+from typing import Any
 
 from flowgraph.runtime.usage import Usage
+from flowgraph.runtime.values import plain
 
 # Control codes, marks that reorder the text around them, and what UTF-8 or XML cannot hold.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -16,6 +19,7 @@ MARKS = {
     "cancelled": "⊘",
     "completed": "✓",
     "skipped": "–",
+    "waiting": "○",
 }
 """A sign for each status, so that none is told by colour alone. The most pressing comes first."""
 
@@ -29,6 +33,14 @@ def one_line(text: str, most: int = 200) -> str:
     """`printable`, on one line, and cut to `most` characters."""
     line = printable(_SPACES.sub(" ", text[: most * 20]).strip())
     return line if len(line) <= most and len(text) <= most * 20 else line[: most - 1] + "…"
+
+
+def shown(value: Any, indent: int | None = None) -> str:
+    """Text as it is, and any other value as JSON."""
+    try:
+        return value if isinstance(value, str) else json.dumps(value, default=plain, ensure_ascii=False, indent=indent)
+    except (TypeError, ValueError):  # keys that are not text, or a value that holds itself
+        return repr(value)
 
 
 def counted(number: int, noun: str) -> str:
@@ -51,8 +63,8 @@ def dollars(cost: float | None) -> str:
 
 
 def spending(usage: Usage) -> list[str]:
-    """Tokens and cost, or nothing where no model was called."""
-    return [counted(usage.total_tokens, "token"), dollars(usage.cost)] if usage.calls else []
+    """Tokens and cost, or nothing where no model answered."""
+    return [counted(usage.total_tokens, "token"), dollars(usage.cost)] if usage.total_tokens or usage.cost != 0 else []
 
 
 def totals(usage: Usage) -> list[str]:
