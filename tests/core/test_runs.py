@@ -115,7 +115,7 @@ def test_sync_functions_are_not_capped_by_a_thread_pool():
 
 def test_a_timeout_cancels_what_is_in_flight():
     gauge = Gauge(60)
-    with pytest.raises(RunError, match="timeout of 0.05 s") as caught:
+    with pytest.raises(RunError, match=r"timeout of 0\.05 s") as caught:
         Flow("first -> each(40) { work }", {"first": lambda: 1, "work": gauge}).run(timeout=0.05)
     assert (caught.value.result.status, gauge.now) == ("cancelled", 0)
     assert gauge.calls <= 16

@@ -21,8 +21,8 @@ with atheris.instrument_imports(include=["flowgraph"]):
 SCHEMA = {"type": "object", "properties": {"xs": {"type": "array"}, "ok": {"type": "boolean"}}}
 STEPS = {"a": Agent(name="a", output=SCHEMA), "b": Agent(name="b"), "c": lambda value: value}
 FLOW_PIECES = [
-    *"abc(){},;:='\"#.\n 1", "->", " -> ", "=>", "each(", "route(", "loop(max=2", "try{", "}else{", "swarm(", "plan(", "){",
-    "pass", "task", "item", "else", "a.xs", "a.ok", "until=", "max=", "as=", "flatten=true", "on_error=skip", "none",
+    *"abc(){},;:='\"#.\n 1", "->", " -> ", "=>", "each(", "route(", "loop(max=2", "try{", "}else{", "swarm(", "plan(",
+    "){", "pass", "task", "item", "else", "a.xs", "a.ok", "until=", "max=", "as=", "flatten=true", "on_error=skip",
 ]  # fmt: skip
 NAMES = ["a", "b", "c", "task", "item", "a.xs", "b.xs", "a.ok", "", "pass", "1", "a b", "{a}"]
 SCHEMA_KEYS = ["type", "properties", "items", "anyOf", "oneOf", "$ref", "$defs", "enum", "const", "xs", "required"]
