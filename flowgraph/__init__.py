@@ -3,9 +3,12 @@
 from flowgraph import limits
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.approval import Approval
+from flowgraph.agents.foreign import PerCall
 from flowgraph.agents.marks import step, tool
+from flowgraph.agents.mcp_client import MCPServer
 from flowgraph.agents.tools import ToolError
 from flowgraph.flow import Flow
+from flowgraph.mcp_server import serve_mcp
 from flowgraph.models import Model, ModelError, RateLimit
 from flowgraph.patterns import AgentRearrange, BatchError, PhasedFanOutWorkflow, PhasedFanOutWorkflowError, Swarm
 from flowgraph.result import Result
@@ -20,6 +23,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Agent", "AgentRearrange", "Approval", "BatchError", "Context", "Event", "Failure", "Flow", "FlowError",
-    "LimitError", "Model", "ModelError", "Pending", "PhasedFanOutWorkflow", "PhasedFanOutWorkflowError", "RateLimit",
-    "Reject", "Result", "RunError", "SetupError", "StoreError", "Swarm", "ToolError", "Usage", "limits", "step", "tool",
+    "LimitError", "MCPServer", "Model", "ModelError", "Pending", "PerCall", "PhasedFanOutWorkflow",
+    "PhasedFanOutWorkflowError", "RateLimit", "Reject", "Result", "RunError", "SetupError", "StoreError", "Swarm",
+    "ToolError", "Usage", "limits", "serve_mcp", "step", "tool",
 ]  # fmt: skip
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext flowgraph` adds the `%%flow` cell magic."""
+    from flowgraph.render.magic import add_magic
+
+    add_magic(shell, Flow)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from flowgraph.agents.conversation import Conversation, image_parts
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompted import Parts, Prompted
-from flowgraph.agents.tools import Tool, as_tool, by_wire_name
+from flowgraph.agents.tools import Tool, ToolSource, as_tool, by_wire_name
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
 from flowgraph.models import Model, ModelError, resolve_model
@@ -27,7 +27,9 @@ class AgentStep(Prompted):
         self.agent = agent
         self.description = agent.description
         self.output = None if agent.output in (None, str) else Output(agent.output)
-        self.tools = by_wire_name(map(as_tool, agent.tools))
+        self.tools = by_wire_name(as_tool(thing) for thing in agent.tools if not isinstance(thing, ToolSource))
+        self._sources = [thing for thing in agent.tools if isinstance(thing, ToolSource)]
+        self._equipment: list[Tool | ToolSource] = [*self.tools.values(), *self._sources]
 
     @property
     def schema(self) -> Schema | None:
@@ -35,11 +37,11 @@ class AgentStep(Prompted):
 
     @property
     def barrier(self) -> bool:
-        return not all(tool.pure for tool in self.tools.values())
+        return not all(tool.pure for tool in self._equipment)
 
     @property
     def weight(self) -> float:
-        return self.agent.max_loops * (2.0 if self.tools else 1.0)
+        return self.agent.max_loops * (2.0 if self._equipment else 1.0)
 
     @property
     def definition(self) -> Any:
@@ -47,14 +49,14 @@ class AgentStep(Prompted):
         settings = agent.model_dump(
             include={"system_prompt", "prompt", "context", "temperature", "max_tokens", "options"}
         )
-        tools = [tool.definition for tool in self.tools.values()]
+        tools = [tool.definition for tool in self._equipment]
         return digest(settings, getattr(agent.model, "name", agent.model), agent.max_loops, self.schema, tools).hex()
 
     def bounds(self, node: Node) -> Bounds:
         loops = self.agent.max_loops
         if any(tool.calls_models for tool in self.tools.values()):
             return Bounds.between(loops, math.inf)  # nothing limits how many calls one reply holds
-        return Bounds.between(loops, loops * (self.agent.max_turns if self.tools else 1))
+        return Bounds.between(loops, loops * (self.agent.max_turns if self._equipment else 1))
 
     def sure_calls(self, node: Node) -> int:
         return not any(reference.fields for reference in node.references.values())  # a field may be missing
@@ -77,12 +79,12 @@ class AgentStep(Prompted):
         if run.max_cost is not None and not model.priced:
             raise ModelError(f"max_cost cannot be kept, because the price of {model.name} is unknown. Use max_calls.")
         image_parts(run)
-        for tool in self.tools.values():
+        for tool in self._equipment:
             tool.prepare(run)
 
     def converse(self, job: Job, parts: Parts, more_tools: Sequence[Tool] = ()) -> Conversation:
         tools = by_wire_name([*self.tools.values(), *more_tools]) if more_tools else self.tools
-        return Conversation(job, self.agent, self.model_in(job.run), tools, self.output, parts)
+        return Conversation(job, self.agent, self.model_in(job.run), tools, self.output, parts, self._sources)
 
     async def run(self, job: Job) -> Any:
         return await self.converse(job, self.parts(job)).answer()

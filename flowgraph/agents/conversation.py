@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.agents.model_calls import ModelCalls
 from flowgraph.agents.prompted import Parts
 from flowgraph.agents.tool_calls import ToolCalls
-from flowgraph.agents.tools import Tool
+from flowgraph.agents.tools import Tool, ToolSource, by_wire_name
 from flowgraph.models import Message, Model, Reply, Request, ToolSpec, image_part
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import StepError
@@ -31,12 +31,20 @@ def image_parts(run: Run) -> list[dict[str, Any]]:
 
 class Conversation:
     def __init__(
-        self, job: Job, agent: Agent, model: Model, tools: Mapping[str, Tool], output: Output | None, parts: Parts
+        self,
+        job: Job,
+        agent: Agent,
+        model: Model,
+        tools: Mapping[str, Tool],
+        output: Output | None,
+        parts: Parts,
+        sources: Sequence[ToolSource] = (),
     ) -> None:
         self._job = job
         self._agent = agent
         self._output = output
         self._tools = tools
+        self._sources = sources
         self._model_calls = ModelCalls(job, model, agent.base_url, agent.retries, agent.rate_limit)
         self.tool_calls = ToolCalls(job, tools)
         self.said: list[str] = []
@@ -61,6 +69,10 @@ class Conversation:
             value = self._output.read(reply.text) if self._output else reply.text
             return check(value) if check else value
 
+        if self._sources:
+            found = [tool for source in self._sources for tool in await source.tools(self._job)]
+            self._tools, self._sources = by_wire_name([*self._tools.values(), *found]), ()
+            self.tool_calls = ToolCalls(self._job, self._tools)
         for rework in range(self._agent.max_loops):
             if rework:
                 self._messages.append({"role": "user", "content": _REWORK})

@@ -18,6 +18,7 @@ class Marks:
     retries: int = 0
     version: str | int | None = None
     approval: bool | Callable[..., Any] = False
+    driver: bool | None = None
     resources: Resources = Resources()  # noqa: RUF009
 
 
@@ -39,7 +40,12 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def _marking(function: F | None, cpus: float | None, gpus: float | None, **given: Any) -> Any:
+    for name, amount in (("cpus", cpus), ("gpus", gpus)):
+        if amount is not None:
+            check_number(name, amount, float, 0)
     if cpus is not None or gpus is not None:
+        if given["driver"]:
+            raise ValueError("A function that stays in the driver cannot ask Ray for cpus or gpus.")
         given["resources"] = Resources(cpus, gpus)
 
     def mark(function: F) -> F:
@@ -75,14 +81,16 @@ def step(  # type: ignore[misc]
     version: str | int | None = None,
     cpus: float | None = None,
     gpus: float | None = None,
+    driver: bool | None = None,
 ) -> Any:
     """Mark a function step. `pure` says that it changes nothing outside itself, so the optimizer may move it.
 
     Change `version` to have a stored run do the step again though its source is the same.
+    Under Ray, `cpus` and `gpus` are what a call reserves, and `driver` keeps it in this process.
     """
     if retries is not None:
         check_number("retries", retries, int, 0)
-    return _marking(function, cpus, gpus, pure=pure, retries=retries, version=version)
+    return _marking(function, cpus, gpus, pure=pure, retries=retries, version=version, driver=driver)
 
 
 @overload
@@ -98,6 +106,7 @@ def tool(  # type: ignore[misc]
     approval: bool | Callable[..., Any] | None = None,
     cpus: float | None = None,
     gpus: float | None = None,
+    driver: bool | None = None,
 ) -> Any:
     """Mark a tool. `approval` is `True`, or a predicate that takes those of the tool's arguments that it names."""
-    return _marking(function, cpus, gpus, name=name, pure=pure, approval=approval)
+    return _marking(function, cpus, gpus, name=name, pure=pure, approval=approval, driver=driver)

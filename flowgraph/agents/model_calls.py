@@ -4,7 +4,10 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from flowgraph.models import InvalidReply, Model, RateLimit, Reply, Request, call_model
+from flowgraph.agents.call_spans import traced_reply
+from flowgraph.models import InvalidReply, Model, ModelError, OnToken, RateLimit, Reply, Request, call_model
+from flowgraph.models.local import LocalModel
+from flowgraph.runtime.executors import Host, WorkerLost
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.places import place_of
 from flowgraph.runtime.usage import Usage
@@ -12,6 +15,14 @@ from flowgraph.runtime.values import digest
 
 T = TypeVar("T")
 _UNANSWERED = Usage(calls=1)
+
+
+async def _on_host(host: Any, model: Model, request: Request, on_token: OnToken | None) -> Reply:
+    try:
+        reply: Reply = await host.call_resident(model.name, model.complete, request, on_token)
+    except WorkerLost as error:
+        raise ModelError(str(error), retryable=True) from error
+    return reply
 
 
 class ModelCalls:
@@ -89,7 +100,10 @@ class ModelCalls:
         self._sent_any, job.replayed = True, False
         usage = _UNANSWERED
         try:
-            reply = await model.complete(request, self._on_token if job.run.streams else None)
+            on_token, executor, spans = self._on_token if job.run.streams else None, job.run.executor, job.run.spans
+            hosted = executor and isinstance(model, LocalModel) and isinstance(executor, Host)
+            completing = _on_host(executor, model, request, on_token) if hosted else model.complete(request, on_token)
+            reply = await (traced_reply(spans, model, request, completing) if spans else completing)
             usage = reply.usage
         finally:
             job.run.spend(job, usage)

@@ -50,6 +50,8 @@ class Delegate(Prompted):
 
     def __init__(self, name: str, step: Step, prompt: str | None = None, output: Schema | None = None) -> None:
         super().__init__(prompt)
+        if isinstance(step, Prompted):  # another framework's agent, which is to get that text and no more
+            step = step.varied(context="input")
         self.inner = step.inner if isinstance(step, NestedFlow) else compile_step(name, step)
         self.description = step.description
         self._program = Program(self.inner, name, RunResult)

@@ -1,8 +1,10 @@
 """Makes steps of what a user hands to a flow."""
 
 from collections.abc import Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
+from flowgraph.agents.foreign import foreign_step
 from flowgraph.agents.function import FunctionStep
 from flowgraph.agents.marks import name_of
 from flowgraph.compiler.graph import Step
@@ -18,6 +20,8 @@ def as_step(thing: Any) -> Step:
     if hasattr(type(thing), "as_step"):
         step: Step = thing.as_step()
         return step
+    if not isinstance(thing, FunctionType) and (foreign := foreign_step(thing)):
+        return foreign
     if callable(thing):
         return FunctionStep(thing)
     raise TypeError(f"A step is an agent, a function, an Approval or a flow, not {type(thing).__name__}.")

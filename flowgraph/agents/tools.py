@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 
 from flowgraph.agents.approval import require_store
+from flowgraph.agents.call_spans import traced_tool_call
 from flowgraph.agents.output import complaints
 from flowgraph.agents.signature import UserFunction
 from flowgraph.compiler.graph import Schema
@@ -55,6 +56,29 @@ class Tool(ABC):
     async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> Any:
         """`identity` tells this call from all others in the run, and is the same after a resume."""
 
+    def perform(self, job: Job, arguments: dict[str, Any], identity: str, call_id: str) -> Awaitable[Any]:
+        """`call`, in a span if the run makes any."""
+        calling, spans = self.call(job, arguments, identity), job.run.spans
+        return traced_tool_call(spans, self.name, call_id, arguments, calling) if spans else calling
+
+
+class ToolSource(ABC):
+    """Tools that are known only once a run is under way."""
+
+    pure = False
+    calls_models = False
+
+    @property
+    @abstractmethod
+    def definition(self) -> str: ...
+
+    @abstractmethod
+    def prepare(self, run: Run) -> None:
+        """Raise if the tools cannot work in this run."""
+
+    @abstractmethod
+    async def tools(self, job: Job) -> list[Tool]: ...
+
 
 class _WithoutTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -66,7 +90,7 @@ class FunctionTool(Tool):
         import docstring_parser
 
         user = self._user = UserFunction(function)
-        self.name, self.pure = user.name, user.marks.pure
+        self.name, self.pure = user.name, user.marks.pure and not user.marks.approval
         docstring = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
         self.description = (docstring.description or "").strip()
         described = {parameter.arg_name: parameter.description for parameter in docstring.params}
@@ -134,7 +158,7 @@ class FlowTool(Tool):
     calls_models = True
 
     def __init__(self, program: Program[Any], name: str, description: str) -> None:
-        self._program = program
+        self.program = program
         self.name = name
         self.description = description or f"Put a request to {name}."
         self.parameters = {
@@ -146,10 +170,10 @@ class FlowTool(Tool):
 
     @cached_property
     def definition(self) -> str:
-        return digest(self.name, self._program.body.definition).hex()
+        return digest(self.name, self.program.body.definition).hex()
 
     def prepare(self, run: Run) -> None:
-        for node in self._program.body.checks:
+        for node in self.program.body.checks:
             node.step.prepare(run)
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +182,7 @@ class FlowTool(Tool):
         return arguments
 
     async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> Any:
-        result = await self._program.run(arguments["request"], Options())
+        result = await self.program.run(arguments["request"], Options())
         result.raise_for_status()
         return result.output
 
@@ -168,6 +192,10 @@ def as_tool(thing: Any) -> Tool:
         return thing
     if hasattr(type(thing), "as_tool") and isinstance(tool := thing.as_tool(), Tool):
         return tool
+    from flowgraph.agents.foreign import foreign_tool  # which builds on this module
+
+    if foreign := foreign_tool(thing):
+        return foreign
     if callable(thing):
         return FunctionTool(thing)
     raise ValueError(f"A tool is a function, an agent, a flow or an MCP server, not {type(thing).__name__}.")
@@ -181,7 +209,9 @@ def by_wire_name(tools: Iterable[Tool]) -> dict[str, Tool]:
         if name in named:
             name = f"{name[:57]}_{digest(tool.name).hex()[:6]}"
         if name in named or any(other.name == tool.name for other in named.values()):
-            raise ValueError(f"Two tools are named '{tool.name}'. Rename one, as with tool(name=...).")
+            raise ValueError(
+                f"Two tools are named '{tool.name}'. Rename one: tool(name=...), or MCPServer(prefix=...)."
+            )
         named[name] = tool
     return dict(sorted(named.items(), key=lambda entry: tools.index(entry[1])))
 

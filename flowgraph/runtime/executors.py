@@ -8,14 +8,24 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
+from flowgraph.runtime.extras import require_extra
+from flowgraph.runtime.outcome import StepError
+
 T = TypeVar("T")
 _IDLE_SECONDS = 10
+
+in_worker = threading.Event()
+"""Set while this process runs a function for a driver elsewhere, whose limits a run started here would escape."""
+
+
+class WorkerLost(StepError):
+    """The process that ran a call died, and the call may or may not have had its effect."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +44,28 @@ class Executor(Protocol):
         """Run a function step or a tool, sync or async, once."""
 
 
-def executor_named(choice: Any) -> Executor | None:
-    """`None` stands for this process."""
-    if choice is None or choice == "threads":
-        return None
-    if isinstance(choice, Executor):
-        return choice
-    raise ValueError(f"executor must be 'threads' or an object with `call`, not {choice!r}.")
+@runtime_checkable
+class Host(Protocol):
+    """An executor that works in other processes, and takes local models too."""
+
+    async def call_resident(
+        self, key: str, function: Callable[..., Any], argument: Any, on_text: Callable[[str], Awaitable[None]] | None
+    ) -> Any:
+        """Await `function(argument, on_text)` in the one process that serves `key`, which outlives the call."""
+
+
+def check_executor(choice: Any) -> None:
+    if choice == "ray":
+        require_extra("ray", "ray", "executor='ray'")
+    elif choice not in (None, "threads") and not isinstance(choice, Executor):
+        raise ValueError(f"executor must be 'threads', 'ray' or an object with `call`, not {choice!r}.")
+
+
+def start_ray() -> Executor:
+    """Blocks for seconds the first time."""
+    from flowgraph.runtime.ray_executor import RayExecutor
+
+    return RayExecutor()
 
 
 def is_async(function: Callable[..., Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -13,10 +13,11 @@ from typing import Any, Generic, TypeVar
 from flowgraph.compiler.graph import Body, Node
 from flowgraph.runtime.bridge import blocks_outer_loop, enclosing_job, on_loop
 from flowgraph.runtime.events import Listener
+from flowgraph.runtime.executors import in_worker, on_thread, start_ray
 from flowgraph.runtime.frame import Frame, raise_unless_completed
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import Options
-from flowgraph.runtime.outcome import Failure, Interrupt, SetupError, StoreError, describe
+from flowgraph.runtime.outcome import Failure, Interrupt, LimitError, SetupError, StoreError, describe
 from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.run import Run, Shared, new_run_id
 from flowgraph.runtime.values import digest, plain
@@ -80,7 +81,7 @@ class Program(Generic[R]):
 
         async def work_all(job: Job | None) -> None:
             shared = Shared.of(options, job, batch)
-            with ExitStack() as stack:
+            async with shared.held, AsyncExitStack() as stack:
                 if options.store:
                     from flowgraph.runtime.store import Store
 
@@ -123,7 +124,11 @@ class Program(Generic[R]):
         needed = _cull(root, options.targets) if options.targets else None
         if not run.inline:
             self._prepare(run, needed)
-        async with run.exits:
+        if options.executor == "ray":
+            run.executor = await on_thread(start_ray)
+        async with run.held, run.exits:
+            if run.spans and not run.inline:
+                run.exits.enter_context(run.spans.of_run(run))
             if options.store or options.cache:
                 self._open_store(run, task, shared.batch, answers)
             try:
@@ -205,6 +210,11 @@ def _is_bare(model: str) -> bool:
 
 async def _joining(start: Callable[[Job | None], Awaitable[T]]) -> T:
     """Call `start` with the enclosing step, on that step's loop, and with its slot lent out."""
+    if in_worker.is_set():
+        raise LimitError(
+            "A function on a Ray worker called an agent or a flow, out of reach of the run's limits and store. "
+            "Mark the function with step(driver=True) or tool(driver=True), or make the agent a step of the flow."
+        )
     job = enclosing_job()
     if job is None or blocks_outer_loop.get() is job:
         return await start(job)

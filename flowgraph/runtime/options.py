@@ -6,8 +6,10 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
+from flowgraph.runtime.executors import check_executor
+from flowgraph.runtime.extras import require_extra
 from flowgraph.syntax import nearest
 
 DEFAULT_CONCURRENCY = 16
@@ -34,6 +36,7 @@ class Options:
     cache: StorePath = None
     retry_failed: bool = False
     executor: Any = None
+    otel: bool | Literal["content"] | None = None
     # For a front end: JSON kept with a stored run, which says how to build its flow again.
     origin: dict[str, Any] | None = None
 
@@ -51,6 +54,11 @@ class Options:
         options = cls(**given | lone)
         if options.run_id is not None and not (isinstance(options.run_id, str) and options.run_id):
             raise ValueError(f"run_id must be text, not {options.run_id!r}.")
+        check_executor(options.executor)
+        if options.otel not in (None, False, True, "content"):
+            raise ValueError(f"otel must be True, False or 'content', not {options.otel!r}.")
+        if options.otel:
+            require_extra("otel", "opentelemetry", "The option otel")
         history = options.history or ()
         if isinstance(history, str) or not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in history):
             raise ValueError("history must be a list of messages with 'role' and 'content', such as result.history.")

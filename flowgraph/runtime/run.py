@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 from flowgraph import limits
 from flowgraph.runtime.budget import Budget
 from flowgraph.runtime.events import Listener
-from flowgraph.runtime.executors import Executor, executor_named
+from flowgraph.runtime.executors import Executor
 from flowgraph.runtime.frame import Frame
+from flowgraph.runtime.held import Held
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import DEFAULT_CONCURRENCY, Options
 from flowgraph.runtime.outcome import Failure, Interrupt, LimitError, StoreError
@@ -25,6 +26,7 @@ from flowgraph.runtime.usage import Usage
 if TYPE_CHECKING:
     from flowgraph.runtime.approvals import Pending
     from flowgraph.runtime.journal import Journal
+    from flowgraph.runtime.spans import Spans
     from flowgraph.runtime.store import Store
 
 
@@ -34,10 +36,11 @@ def new_run_id() -> str:
 
 @dataclass(frozen=True, slots=True)
 class Shared:
-    """The limits that the runs of one `map` have in common."""
+    """The limits and connections that the runs of one `map` have in common."""
 
     slots: Slots
     budget: Budget | None
+    held: Held
     batch: str | None = None
 
     @classmethod
@@ -50,7 +53,8 @@ class Shared:
         else:
             slots = Slots(options.concurrency, parent.slots) if options.concurrency else parent.slots
         limited = options.max_calls is not None or options.max_cost is not None
-        return cls(slots, Budget(options.max_calls, options.max_cost) if limited else None, batch)
+        held = parent.run.held if parent and parent.run.loop is asyncio.get_running_loop() else Held()
+        return cls(slots, Budget(options.max_calls, options.max_cost) if limited else None, held, batch)
 
 
 class Run:
@@ -77,13 +81,20 @@ class Run:
         self.started = self.loop.time()
         self.slots = shared.slots
         self.budget = shared.budget
+        self.held = shared.held
         self.listeners: tuple[Listener, ...] = (*(outer.listeners if outer else ()), *listeners)
+        self.spans: Spans | None = outer.spans if outer else None
+        if options.otel and not self.spans:
+            from flowgraph.runtime import spans
+
+            self.spans = spans.Spans(content=options.otel == "content")
+            self.listeners = (self.spans, *self.listeners)
         self.streams = any(getattr(listener, "wants_tokens", False) for listener in self.listeners)
         self.id: str = options.run_id or (outer.id if outer and not options.store else new_run_id())
         self.caught: list[Failure] = []
         self.pending: dict[str, Pending] = {}
         self.nodes = 0
-        self.exits = AsyncExitStack()  # what the run holds open, such as its store or a connection for its tools
+        self.exits = AsyncExitStack()  # what the run holds open, such as its store
         self.loaded_images: dict[Any, Any] = {}
         self.digests: dict[int, tuple[Any, str]] = {}  # by id, of the values that approvals depend on
         self.texts: dict[str, str] = outer.texts if outer else {}  # so that prompts share the parts they repeat
@@ -91,9 +102,9 @@ class Run:
         self.model: Any = self._setting("model")
         self.deps: Any = self._setting("deps")
         self.optimize: bool = self._setting("optimize") is not False
-        self.executor: Executor | None = (
-            executor_named(options.executor) if options.executor or not outer else outer.executor
-        )
+        # `None` is this process. Ray is filled in by the launch, which can wait for it to start.
+        chosen = options.executor or (outer.executor if outer else None)
+        self.executor: Executor | None = None if isinstance(chosen, str) else chosen
         # An agent that is called as a tool, or by a function, sees only the request put to it.
         self.images: Sequence[Any] = options.images or (outer.images if outer and inline else ())
         self.history: Sequence[dict[str, Any]] = options.history or (outer.history if outer and inline else ())
@@ -113,6 +124,11 @@ class Run:
     def sharing_journal(self) -> list[Run]:
         """This run and those around it, out to the one that opened the journal."""
         return [run for run in self.outward() if run.journal is self.journal]
+
+    @property
+    def dry(self) -> bool:
+        """Whether its executor only pretends. Then nothing may go round it to a real model or server."""
+        return bool(getattr(self.executor, "dry", False))
 
     @property
     def max_cost(self) -> float | None:
