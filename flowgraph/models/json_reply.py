@@ -42,7 +42,7 @@ def read_json(text: str, schema: Schema) -> Any:
         text = text.partition("</think>")[2]
     spans = deque(_spans(text), maxlen=_MOST_CANDIDATES)
     ranked = sorted(spans, key=lambda span: (span.fenced, len(span.text)))[::-1]
-    values = []
+    values: list[Any] = []
     for span in ranked or [_Span(text, False)]:
         try:
             value = _unwrap(_parse(span.text), schema)

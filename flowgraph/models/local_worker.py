@@ -3,16 +3,18 @@
 import asyncio
 import atexit
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
 from flowgraph.models.base import ModelError, OnToken, Reply, Request
 from flowgraph.models.loops import after_fork
 
-_LONGEST_STOP = 10.0
+_LONGEST_STOP = 30.0
+_SLOW_IMPORTS = ("torch", "transformers", "transformers.modeling_utils")  # one by one, to stop between them
 
 
 class Abandoned(BaseException):
@@ -47,7 +49,17 @@ class _Worker:
 
     def _serve(self) -> None:
         while True:
-            self._run(self._jobs.get())
+            job = self._jobs.get()
+            with self._computing:
+                self._run(job)
+
+    @contextmanager
+    def _outside_torch(self) -> Iterator[None]:
+        self._computing.release()
+        try:
+            yield
+        finally:
+            self._computing.acquire()
 
     def _run(self, job: _Job) -> None:
         def checkpoint() -> None:
@@ -55,15 +67,15 @@ class _Worker:
                 raise Abandoned
 
         try:
-            checkpoint()
             if job.source not in self._engines:
+                for library in _SLOW_IMPORTS:
+                    checkpoint()
+                    import_module(library)
                 from flowgraph.models.local_engine import Engine
                 from flowgraph.models.local_files import load
 
-                self._engines[job.source] = Engine(*load(job.source, self._computing, checkpoint))
-            # Freeing a tensor enters torch too, so the traceback that holds them is dropped under the lock.
-            with self._computing, suppress(Abandoned):
-                job.deliver(self._engines[job.source].write(job.request, job.deliver, checkpoint))
+                self._engines[job.source] = Engine(*load(job.source, self._outside_torch(), checkpoint))
+            job.deliver(self._engines[job.source].write(job.request, job.deliver, checkpoint))
         except Abandoned:
             pass
         except ModelError as error:

@@ -44,7 +44,7 @@ def as_object(schema: Schema) -> Schema:
     if is_object(schema):
         return {"type": "object", **schema}
     inner = moved(schema, f"/properties/{WRAPPER_KEY}", staying=("#/$defs/", "#/definitions/"))
-    root = {key: inner.pop(key) for key in ("$schema", "$id", "$defs", "definitions") if key in inner}
+    root: Schema = {key: inner.pop(key) for key in ("$schema", "$id", "$defs", "definitions") if key in inner}
     wrapper = {"properties": {WRAPPER_KEY: inner}, "required": [WRAPPER_KEY], "additionalProperties": False}
     return {"type": "object", **wrapper, **root}
 
