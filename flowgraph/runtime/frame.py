@@ -3,6 +3,7 @@
 A `Frame` is one run of one body, and has a `Job` for each node. A job is ready the moment its counter of unmet waits
 reaches zero; there are no rounds. A ready agent or function queues for a slot, longest remaining path first. A ready
 block starts at once and takes none: it opens more frames and waits for them. That is the only way the graph grows.
+While a block opens or ends, no slot is granted, so that the steps it releases compete with those that were waiting.
 
 A frame ends when it has no job queued or running. A job that did not complete releases nothing, so what follows it is
 never started, while the rest of the frame goes on. If nothing will catch the failure, the whole run is stopped instead:
@@ -124,6 +125,8 @@ class Frame:
                 self.run.note_caught(self)
         if self.owner:
             self.owner.tip = self.tip
+            if self._waiter or self.owner.watchers or not self.outer:
+                self.run.slots.let_block_react(self.run.loop)
         if self.on_end:
             self.on_end(self)
         if self._waiter and not self._waiter.done():

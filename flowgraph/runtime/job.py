@@ -101,6 +101,7 @@ class Job:
             self.slots.ask(self, priority)
         else:
             self._launch()
+            self.slots.let_block_react(self.run.loop)
 
     def take(self) -> bool:
         if self.status != "queued":
