@@ -62,7 +62,9 @@ class Each(Block):
         over = self._over
         if over and self._count is None and (resolved := scope.resolve(over.text, "each", over.position)):
             self.source, item = resolved.reference, resolved.shape
-            fields, fan_outs = self.source.fields, resolved.fan_outs
+            fields, fan_outs = self.source.fields, len(resolved.fan_outs)
+            self.through = resolved.fan_outs if fields else resolved.fan_outs[: 1 + self._flatten]
+            self.taken_from = resolved.giver if len(self.through) == fan_outs else None
             lists = 1 if fields and fan_outs else 1 + self._flatten - fan_outs
             for depth in range(lists):
                 if not item.allows("array", *["integer"] * (not (depth or fan_outs or fields))):
@@ -96,7 +98,7 @@ class Each(Block):
                 for item in items:
                     self._open(job, item, tell)
                 job.slots.grant()
-            for frame in job.frames:
+            for frame in reversed(job.frames):  # the last tends to end last, which saves waking for each
                 if frame.status == "running":
                     await frame.ended()
         finally:

@@ -1,16 +1,20 @@
 """Warnings: what compiles, but is likely to waste money."""
 
 from collections.abc import Iterator
+from itertools import islice
 
+from flowgraph.compiler.ancestry import fan_outs_behind, latest_ancestors
 from flowgraph.compiler.graph import Body, Node, Reference
-from flowgraph.compiler.scope import sources_of
+from flowgraph.compiler.sights import MOST_NAMES, listed
 from flowgraph.syntax.ast import Position
 
 Advice = tuple[str, Position]
 
 
 def advice(body: Body) -> list[Advice]:
-    return sorted([*_unread(body, output_read=True, all_seen=False), *_repeated(body, [])], key=lambda found: found[1])
+    return sorted(
+        [*_unread(body, output_read=True, all_seen=False), *_repeated(body, [], [])], key=lambda found: found[1]
+    )
 
 
 def _unread(body: Body, output_read: bool, all_seen: bool) -> Iterator[Advice]:
@@ -29,32 +33,52 @@ def _unread(body: Body, output_read: bool, all_seen: bool) -> Iterator[Advice]:
             yield f"Nothing reads the output of '{node.name}', and it has no effects.", node.position
 
 
-def _repeated(body: Body, fan_outs: list[Node]) -> Iterator[Advice]:
+def _repeated(body: Body, around: list[Node], lists_before: list[Node]) -> Iterator[Advice]:
+    """`around` holds the enclosing fan-outs, and `lists_before` the latest fan-outs over lists before the body."""
+    before = latest_ancestors(body, MOST_NAMES, lambda node: next(_list_fan_outs(node), None))
     for node in body.nodes:
-        for arm in node.step.arms:
-            yield from _repeated(arm, [*fan_outs, node] if node.step.fans_out else fan_outs)
-        # A fan-out over a number is as wide as the user wrote, and is often meant to judge one large input.
-        over_lists = [each for each in fan_outs if each.step.source]
+        if node.step.arms:
+            # A fan-out over a number is as wide as the user wrote, and is often meant to judge one large input.
+            inside = [*around, node] if node.step.fans_out else around
+            earlier = [each for other in before[node] for each in islice(_list_fan_outs(other), MOST_NAMES)]
+            for arm in node.step.arms:
+                yield from _repeated(arm, inside, lists_before + earlier)
+        over_lists = [each for each in around if each.step.source]
         if node.step.kind != "agent" or not over_lists:
             continue
-        own = {source for each in fan_outs for source in sources_of(each)}
+        own = set(islice(fan_outs_behind(around), 4 * MOST_NAMES))
         whole = [text for text, used in node.references.items() if _is_whole_list(used, over_lists, own)]
         if node.reads_all:
-            others = (other for other in over_lists[0].ancestors() if other.step.source and other not in own)
-            whole += [name for other in others for name in other.step.arms[0].exports]
+            others = (each for each in lists_before if each not in own and not _is_inside(each, over_lists[-1]))
+            whole += [name for each in others for name in islice(each.step.arms[0].exports, MOST_NAMES)]
         if whole:
             yield (
-                f"'{node.name}' is sent all of {', '.join(whole)} for every item, so its tokens grow with the square "
+                f"'{node.name}' is sent all of {listed(whole)} for every item, so its tokens grow with the square "
                 "of the list. Give it a context or a prompt that holds only what it needs.",
                 node.position,
             )
 
 
+def _list_fan_outs(node: Node) -> Iterator[Node]:
+    if node.step.source:
+        yield node
+    elif node.step.exports:
+        yield from (each for arm in node.step.arms for inner in arm.nodes for each in _list_fan_outs(inner))
+
+
+def _is_inside(node: Node, block: Node) -> bool:
+    owner = node.body.owner
+    return owner is not None and (owner is block or _is_inside(owner, block))
+
+
 def _is_whole_list(used: Reference, fan_outs: list[Node], own: set[Node]) -> bool:
     if used.node and used.node.step.fans_out:
-        return used.node.step.source is not None and used.node not in own
-    sources = filter(None, (each.step.source for each in fan_outs))
+        holder = used.node
+        return holder.step.source is not None and holder not in own and not _is_inside(holder, fan_outs[-1])
+    sources = filter(None, (each.step.source for each in (*fan_outs, *own)))
     return used.kind != "item" and any(
-        (used.name, used.node) == (source.name, source.node) and source.fields[: len(used.fields)] == used.fields
+        (used.name, used.node) == (source.name, source.node)
+        and source.fields[: len(used.fields)] == used.fields
+        and not (used.node and any(_is_inside(each, used.node) for each in own))
         for source in sources
     )

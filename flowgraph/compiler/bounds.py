@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+_MOST_FAN_OUTS = 12
+
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
@@ -49,10 +51,10 @@ class Bounds:
     def __str__(self) -> str:
         least, most = self.fixed
         text = f"{least:,}" if least == most else f"{least:,} or more" if most == math.inf else f"{least:,} to {most:,}"
-        for source, calls in self.per_item:
+        for source, calls in self.per_item[:_MOST_FAN_OUTS]:
             each = f"({calls})" if calls.per_item else calls
             text += f", and {each} an item" + (f" of {source}" if len(self.per_item) > 1 else "")
-        return text
+        return text + ", and so on" * (len(self.per_item) > _MOST_FAN_OUTS)
 
 
 def _product(calls: float, times: float) -> float:

@@ -34,6 +34,8 @@ class Step:
     repeats = False  # its body runs in rounds, each seeing those before
     shown = True  # agents see its output
     source: Reference | None = None  # the list that it fans out over
+    through: Sequence[Node] = ()  # the fan-outs whose items its own are taken from, outermost first
+    taken_from: Node | None = None  # the step whose output its items are, or are in
     needs_whole_source = False
 
     @property
@@ -125,6 +127,7 @@ class Node:
     references: dict[str, Reference] = field(default_factory=dict, repr=False)
     # The nodes of the same body that it or its arms read; true where they read only an item's own output.
     reads: dict[Node, bool] = field(default_factory=dict, repr=False)
+    reads_input: bool = False
     reads_all: bool = False
     is_read: bool = False
 

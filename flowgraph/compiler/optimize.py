@@ -33,4 +33,6 @@ def _fault_in(timing: Timing) -> str | None:
             return f"'{node.id}' waits for a later node"
         if any(other not in wait.done and not (only_own and wait.feed) for other, only_own in node.reads.items()):
             return f"'{node.id}' does not wait for what it reads"
+        if node.reads_all and not wait.feed and not wait.settled.issuperset(node.parents):
+            return f"'{node.id}' does not wait for all that it sees"
     return None

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from flowgraph.compiler.ancestry import SpanningTree, fan_outs_behind
 from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.schemas import Shape
 from flowgraph.syntax import Problems, nearest
 from flowgraph.syntax.ast import Position
+
+_SHORT_WALK = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Resolved:
     reference: Reference
     shape: Shape  # of one value
-    fan_outs: int  # how many `each` blocks turn that value into a list
+    fan_outs: tuple[Node, ...] = ()  # the `each` blocks that turn that value into a list, outermost first
+    giver: Node | None = None  # the step that gives it, if only one can
 
     @property
     def seen_shape(self) -> Shape:
@@ -35,11 +40,18 @@ class Names:
                 self.first_rank.setdefault(name, node.rank)
         self._latest: dict[str, dict[Node, Node | None]] = {}
 
+    @cached_property
+    def _tree(self) -> SpanningTree:
+        return SpanningTree(self.body)
+
     def ancestor(self, name: str, node: Node) -> Node | None:
         """The last-written ancestor that is or holds `name`. Answers are kept, so a name costs one walk in all."""
         floor = self.first_rank.get(name, node.rank)
         if floor >= node.rank:
             return None
+        # Without this, a flow that reads many names from far back would take a long walk for each.
+        if node.rank - floor > _SHORT_WALK and self._tree.shows(self.body.exports[name], node):
+            return self.body.exports[name]
         latest = self._latest.setdefault(name, {})
         stack = [node]
         while stack:
@@ -68,8 +80,17 @@ def holds(node: Node, name: str) -> bool:
     return (node.named and node.name == name) or (node.step.exports and any(name in a.exports for a in node.step.arms))
 
 
+def _mark_read(node: Node, name: str) -> None:
+    if node.named and node.name == name:
+        node.is_read = True
+        return
+    for arm in node.step.arms:
+        if name in arm.exports:
+            _mark_read(arm.exports[name], name)
+
+
 def sources_of(node: Node) -> Iterator[Node]:
-    """The `each` blocks that the items of `node` came through, nearest first."""
+    """The `each` blocks that could hand their items straight on to `node`, nearest first."""
     while (source := node.step.source) and source.kind == "step" and (holder := source.node) and holder.step.fans_out:
         yield holder
         node = holder
@@ -101,6 +122,7 @@ class Scope:
         return Scope(end, names, self.problems)
 
     def read_input(self) -> None:
+        self.node.reads_input = True
         for parent in self.node.parents:
             self.node.reads[parent] = False
             parent.is_read = True
@@ -121,8 +143,8 @@ class Scope:
         if reference is None:
             self._report_unknown(text, what, position)
             return None
-        shape, fan_outs = self._note_read(reference)
-        declared = bool(reference.fields)
+        found = self._note_read(reference)
+        shape, declared = found.shape, bool(reference.fields)
         for depth, name in enumerate(reference.fields):
             known = None if name.isdecimal() and shape.allows("array") else shape.fields
             if known is not None and name not in known:
@@ -135,7 +157,7 @@ class Scope:
             declared = declared and known is not None
             shape = shape.field(name)
         reference = self.node.references[text] = replace(reference, declared=declared)
-        return Resolved(reference, shape, fan_outs)
+        return Resolved(reference, shape, found.fan_outs, found.giver)
 
     def _outward(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -163,36 +185,39 @@ class Scope:
             return Reference(text, name, fields, "previous", up, body.exports[name], outside)
         return outside
 
-    def _note_read(self, reference: Reference) -> tuple[Shape, int]:
+    def _note_read(self, reference: Reference) -> Resolved:
         scopes = list(self._outward())
         if reference.first_round:
             self._note_read(reference.first_round)
         if (node := reference.node) is None:
-            return scopes[reference.up].names.item if reference.kind == "item" else Shape(), 0
+            return Resolved(reference, scopes[reference.up].names.item if reference.kind == "item" else Shape())
         if reference.kind == "step":
             reader = scopes[reference.up].node
             # All that an `each` resolves for itself is its list.
             only_own = node.step.fans_out and (node in sources_of(reader) if reference.up else reader.step.fans_out)
             reader.reads[node] = reader.reads.get(node, True) and only_own
-        fan_outs, aligned = 0, False
+        fan_outs: list[Node] = []
         while True:
-            if node.step.fans_out:
-                if aligned:
-                    return Shape(), 0  # how many levels the item came through is known only as it runs
-                aligned = any(node in sources_of(scope.node) for scope in scopes[1:])
-                fan_outs += not aligned
+            if node.step.fans_out and node not in fan_outs_behind(scope.node for scope in scopes[1:]):
+                fan_outs.append(node)
             if node.named and node.name == reference.name:
                 break
             holders = [arm.exports[reference.name] for arm in node.step.arms if reference.name in arm.exports]
             if len(holders) > 1:
                 for holder in holders:
-                    holder.is_read = True
-                return Shape(), fan_outs
+                    _mark_read(holder, reference.name)
+                return Resolved(reference, Shape(), tuple(fan_outs))
             node = holders[0]
         node.is_read = True
         if not (reference.fields or self.node.step.arms):
-            return Shape(), fan_outs  # a function's schema is slow to derive, and nothing here would check it
-        return Shape.of(node.step.arms[0].schema if node.step.fans_out else node.step.schema), fan_outs
+            # A function's schema is slow to derive, and nothing here would check it.
+            return Resolved(reference, Shape(), tuple(fan_outs), node)
+        if not node.step.fans_out:
+            return Resolved(reference, Shape.of(node.step.schema), tuple(fan_outs), node)
+        body = node.step.arms[0]
+        return Resolved(
+            reference, Shape.of(body.schema), tuple(fan_outs), body.sinks[0] if len(body.sinks) == 1 else None
+        )
 
     def _report_unknown(self, text: str, what: str, position: Position | None) -> None:
         visible = ["task"]

@@ -42,7 +42,7 @@ class Rows:
         if giver := self._giver:
             earlier += [giver.frame.input, *(giver.frame.jobs[node.index].value for node in giver.node.ancestors())]
         while giver and giver.node.step.kind in ("function", "pass", "approval") and len(giver.node.parents) < 2:
-            if not isinstance(giver.input, list | tuple):
+            if not (giver.node.reads_input and isinstance(giver.input, list | tuple)):
                 break
             lists.add(id(giver.input))
             giver = giver.frame.jobs[giver.node.parents[0].index] if giver.node.parents else None
