@@ -87,7 +87,7 @@ class FlowCase:
 
     @property
     def task(self) -> Any:
-        return {"id": "task@0", "items": ["task@0-0", "task@0-1"]}
+        return {"id": "task@0", "kind": KINDS[self.seed % 3], "items": ["task@0-0", "task@0-1"]}
 
     def _hash(self, *parts: Any) -> bytes:
         return hashlib.blake2s(repr((self.seed, parts)).encode()).digest()

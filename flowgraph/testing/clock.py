@@ -98,6 +98,12 @@ def virtual_time() -> Iterator[asyncio.AbstractEventLoop]:
 
 
 def run_in_virtual_time(coroutine: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, in virtual time."""
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        return runner.run(coroutine)
+    """`asyncio.run`, in virtual time. It also works where a loop is running, as in Jupyter."""
+    # That loop is set aside, and no thread is used, because Hypothesis draws only on the thread of its test.
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            return runner.run(coroutine)
+    finally:
+        asyncio._set_running_loop(outer)

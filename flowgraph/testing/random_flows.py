@@ -70,7 +70,7 @@ class _Writer:
         self._numbers = count(1)
         self._depth = 0
         self._caught = False
-        self._task_has_items = True
+        self._task_is_record = True
 
     def _pick(self, options: Sequence[T]) -> T:
         return options[self._choose(len(options)) if len(options) > 1 else 0]
@@ -83,7 +83,7 @@ class _Writer:
 
         def entry(number: int) -> bool:
             wish = self._choose(8)
-            if goes_on := number < least or (self._room > 0 and wish > (3 if self._depth or number > 4 else 0)):
+            if goes_on := number < least or (self._room > 0 and wish > (4 if self._depth or number > 4 else 0)):
                 write()
             return goes_on
 
@@ -148,7 +148,10 @@ class _Writer:
     def _unit(self, scope: _Scope, needs_name: bool = False) -> _Written:
         self._room -= 1
         kinds = ["agent"] * 7 + ["function"] * 4 + ["recurring"] * 2 + ["pass"] + ["approval"] * 2 * self._approvals
-        kind = self._pick(kinds + self._blocks * (self._depth < _DEEPEST and self._room > -2))
+        # A fan-out after a fan-out is what the optimizer has most to do with.
+        follows_fan_out = any(known.under for known in [*scope.values()][-2:])
+        blocks = self._blocks + ["each"] * 16 * (follows_fan_out and "each" in self._blocks)
+        kind = self._pick(kinds + blocks * (self._depth < _DEEPEST and self._room > -2))
         self._room += kind in BLOCKS
         text, names, itself = self._part(partial(getattr(self, f"_{kind}"), scope))
         is_own_name = text in self.specs and text not in _RECURRING
@@ -201,15 +204,15 @@ class _Writer:
         return "pass", {}, _Known()
 
     def _flow(self, _: _Scope) -> tuple[str, _Scope, _Known]:
-        had_items, self._task_has_items = self._task_has_items, False
+        was_record, self._task_is_record = self._task_is_record, False
         source, _ = self._inner({"task": _Known()})
-        self._task_has_items = had_items
+        self._task_is_record = was_record
         return self._register(self._name("flow"), Spec("flow", source=source))
 
     def _lists(self, scope: _Scope) -> list[tuple[str, tuple[_FanOut, ...], Form | None]]:
         """What an `each` can run over, the fan-outs that its items would come through, and what an item is."""
         lists: list[tuple[str, tuple[_FanOut, ...], Form | None]] = [("2", (), None), ("0", (), None), ("3", (), None)]
-        lists += [("task.items", (), None)] * 3 * self._task_has_items
+        lists += [("task.items", (), None)] * 4 * self._task_is_record
         for name, known in scope.items():
             if known.under:
                 lists.append((name, known.under[:1], known.gives if len(known.under) == 1 else None))
@@ -236,6 +239,7 @@ class _Writer:
 
     def _route(self, scope: _Scope) -> tuple[str, _Scope, _Known]:
         records = [name for name, known in scope.items() if known.gives == "record" and not known.under]
+        records = ["task"] * self._task_is_record + records
         if not records:
             return self._register(self._name("a"), Spec(gives="record"))
         on = self._recent(records)

@@ -68,3 +68,21 @@ def test_real_time_is_back_after_the_block():
     with virtual_time():
         assert flow.run("go").output is False
     assert flow.run("go").output is True
+
+
+def test_where_a_loop_is_already_running():
+    async def notebook_cell():
+        outer = asyncio.get_running_loop()
+        assert run_in_virtual_time(asyncio.sleep(HOUR, "slept")) == "slept"
+        await asyncio.sleep(0)
+        assert asyncio.get_running_loop() is outer
+
+    asyncio.run(notebook_cell())
+
+
+def test_an_async_step_that_makes_a_sync_call():
+    async def blocking():
+        return Agent(name="helper", model=ScriptedModel(latency=HOUR)).run("go")
+
+    with virtual_time():
+        assert Flow("blocking", [blocking]).run("go", timeout=60).output == "helper's answer"

@@ -216,7 +216,8 @@ class Interpreter:
     def __init__(self, case, pace=0):
         self.case, self.pace = case, pace
         self.made, self.caught = [], []
-        self.root = self.run(parse(case.source), Pass(case.task, case.task), Node(None, ()))
+        task = case.task
+        self.root = self.run(parse(case.source), Pass(task, task), Node(None, ()))
         self.seconds = max(node.time for node in self.root.nodes)
 
     @property

@@ -13,7 +13,8 @@ from flowgraph.testing import random_flow
 
 
 def trial_of(seed):
-    case = random_flow(seed, max_steps=3 + seed % 7)
+    narrower = [{}, {"blocks": ["each"]}, {}, {"blocks": ["each", "try", "route"]}, {}][seed // 7 % 5]
+    case = random_flow(seed, max_steps=3 + seed % 7, **narrower)
     return Trial(case, concurrency=(1, 2, 3, PLENTY, PLENTY)[seed % 5], pace=seed % 4)
 
 
