@@ -1,0 +1,124 @@
+"""Runs a flow for each row of a task file."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from flowgraph.cli.errors import DONE, FAILED, PAUSED, InputError
+from flowgraph.cli.invocation import Batch, Invocation, less_spent
+from flowgraph.cli.results_file import Record, ResultsFile
+from flowgraph.cli.running import (
+    MOST_LISTED,
+    Answers,
+    Manner,
+    ask_about,
+    carrying_on,
+    how_to_resume,
+    record,
+    say_pending,
+)
+from flowgraph.cli.spreadsheet import Row
+from flowgraph.cli.terminal import say
+from flowgraph.flow import Flow
+from flowgraph.render.text import one_line
+from flowgraph.runtime.result import RunResult
+from flowgraph.runtime.usage import Usage
+from flowgraph.runtime.values import plain
+
+
+def task_fields(flow: Flow) -> set[str]:
+    """The fields of the task that the flow names."""
+    references = (reference for node in flow.body.walk() for reference in node.references.values())
+    return {reference.fields[0] for reference in references if reference.kind == "task" and reference.fields}
+
+
+def run_batch(
+    invocation: Invocation, batch: Batch, manner: Manner, answers: Mapping[str, Answers] | None = None
+) -> int:
+    flow, options = invocation.load()
+    rows = batch.tasks.rows(task_fields(flow))
+    sound = [index for index, row in enumerate(rows) if not row.fault]
+    invocation = replace(invocation, batch=replace(batch, size=len(sound)))
+    for source in (batch.tasks.path, invocation.file):
+        if batch.output and os.path.exists(batch.output) and os.path.exists(source):  # noqa: SIM102
+            if os.path.samefile(batch.output, source):
+                raise InputError(f"The results would overwrite {source}. Give -o another name.")
+    written = ResultsFile(batch.output)
+    usages: list[Usage] = []
+
+    def on_result(number: int, result: RunResult) -> None:
+        if not (result.status == "paused" and manner.asks):  # an answer may yet change it
+            written.add(sound[number], _record(rows[sound[number]], result))
+
+    with carrying_on(invocation), closing(written):
+        while True:
+            if answers:
+                record(invocation.store, answers)
+            this_time = {"progress": not manner.quiet, "retry_failed": manner.retry_failed and not usages}
+            for index, row in enumerate(rows):
+                if row.fault:
+                    written.add(index, _record(row, None))
+            tasks = [rows[index].task for index in sound]
+            results = flow.map(
+                tasks, on_result=on_result, **less_spent(options, usages), **invocation.storing, **this_time
+            )
+            usages += [result.usage for result in results]
+            paused = [result for result in results if result.status == "paused" and manner.asks]
+            if not (answers := {r.run_id: given for r in paused if (given := ask_about(r.pending))}):
+                break
+        for index, result in zip(sound, results, strict=True):
+            if result.status == "paused":
+                written.add(index, _record(rows[index], result))
+    return _conclude(invocation, batch, rows, dict(zip(sound, results, strict=True)), manner)
+
+
+def _record(row: Row, result: RunResult | None) -> Record:
+    head: Record = {"line": row.line, "task": row.task}
+    if result is None:
+        return head | {
+            "status": "invalid",
+            "output": None,
+            "error": row.fault,
+            "failures": [],
+            "cost": 0.0,
+            "run_id": None,
+        }
+    return head | {
+        "status": result.status,
+        "output": plain(result.output),
+        "error": result.error,
+        "failures": [str(failure) for failure in result.failures if failure is not result.failure],
+        "cost": _cost(result),
+        "run_id": result.run_id,
+    }
+
+
+def _cost(result: RunResult) -> Any:
+    """With what earlier commands paid for the steps that were replayed."""
+    cost = sum((job.usage for job in result.frame.walk()), Usage()).cost
+    return cost and round(cost, 10)
+
+
+def _conclude(
+    invocation: Invocation, batch: Batch, rows: Sequence[Row], results: Mapping[int, RunResult], manner: Manner
+) -> int:
+    counts = Counter(results[index].status if index in results else "invalid" for index in range(len(rows)))
+    errors = [(row, row.fault or results[index].error) for index, row in enumerate(rows)]
+    for row, error in [(row, error) for row, error in errors if error][:MOST_LISTED]:
+        say(f"{batch.tasks.path}:{row.line}: {one_line(error or '', 400)}")
+    if not manner.quiet or set(counts) != {"completed"}:
+        tally = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+        say(f"Batch {invocation.run_id}: {tally}." + (f" The results are in {batch.output}." if batch.output else ""))
+    if any(len(result.failures) > bool(result.failure) for result in results.values()):
+        say(f"Tasks went on past failed steps. To try those again:\n  {invocation.resume_command('--retry-failed')}")
+    if requests := [request for result in results.values() for request in result.pending]:
+        say_pending(invocation, requests, listed=not manner.asks)
+    if results and (counts["failed"] or counts["cancelled"] or counts["invalid"]):
+        reason = next(
+            (result.stop_reason for result in results.values() if result.failure and result.stop_reason), None
+        )
+        say(("Rows that are mended will run too. " if counts["invalid"] else "") + how_to_resume(invocation, reason))
+    return DONE if set(counts) == {"completed"} else PAUSED if set(counts) <= {"completed", "paused"} else FAILED

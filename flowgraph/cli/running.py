@@ -1,0 +1,147 @@
+"""Runs one task to its end, and says on the way out how to carry on."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from flowgraph.cli import terminal
+from flowgraph.cli.errors import DONE, FAILED, INTERRUPTED, PAUSED
+from flowgraph.cli.invocation import Invocation, less_spent
+from flowgraph.cli.terminal import say
+from flowgraph.runtime.approvals import Pending, Reject, record_answers
+from flowgraph.runtime.outcome import RunError, SetupError
+from flowgraph.runtime.result import RunResult
+from flowgraph.runtime.usage import Usage
+
+MOST_LISTED = 10
+Answers = Mapping[str, bool | Reject]
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How this command behaves, as against what it runs. None of it is stored."""
+
+    as_json: bool = False
+    quiet: bool = False
+    may_ask: bool = True
+    retry_failed: bool = False
+
+    @property
+    def asks(self) -> bool:
+        return self.may_ask and terminal.can_ask()
+
+
+def run_task(invocation: Invocation, task: Any, manner: Manner, answers: Answers | None = None) -> int:
+    flow, options = invocation.load()
+    usages: list[Usage] = []
+    with carrying_on(invocation):
+        while True:
+            if answers:
+                record(invocation.store, {invocation.run_id: answers})
+            this_time = {"progress": not manner.quiet, "retry_failed": manner.retry_failed and not usages}
+            try:
+                result: RunResult = flow.run(task, **less_spent(options, usages), **invocation.storing, **this_time)
+            except SetupError:
+                raise
+            except RunError as error:
+                result = error.result
+            usages.append(result.usage)
+            if not (result.status == "paused" and manner.asks and (answers := ask_about(result.pending))):
+                break
+    if manner.as_json:
+        terminal.answer(terminal.as_json_text(result.to_dict() | {"usage": sum(usages, Usage()).to_dict()}))
+    elif result.status == "completed" or result.output is not None:
+        terminal.answer(str(result))
+    return _conclude(invocation, result, manner)
+
+
+@contextmanager
+def carrying_on(invocation: Invocation) -> Iterator[None]:
+    """Keeps what the user's functions print out of the answer, and words a Ctrl-C."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except KeyboardInterrupt:
+        say("\nInterrupted." + (f" {how_to_resume(invocation)}" if _has_begun(invocation) else ""))
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def _has_begun(invocation: Invocation) -> bool:
+    from flowgraph.cli.history import find_runs
+    from flowgraph.runtime.outcome import StoreError
+    from flowgraph.runtime.store import Store
+
+    try:
+        with Store.open(invocation.store or True, create=False) as store:
+            return bool(find_runs(store, invocation.run_id))
+    except StoreError:
+        return False
+
+
+def ask_about(requests: Sequence[Pending]) -> Answers:
+    return {request.id: verdict for request in requests if (verdict := terminal.ask(request)) is not None}
+
+
+def record(store_path: str | None, answers_by_run: Mapping[str, Answers]) -> None:
+    from flowgraph.runtime.store import Store
+
+    with Store.open(store_path or True, create=False) as store:
+        for run_id, answers in answers_by_run.items():
+            with store.claim(run_id):
+                record_answers(store, store.run(run_id), answers)
+
+
+def how_to_resume(invocation: Invocation, stop_reason: str | None = None) -> str:
+    allowance = f", with a new allowance of {stop_reason}" if stop_reason in ("max_calls", "max_cost") else ""
+    return f"The work so far is stored. To carry on{allowance}:\n  {invocation.resume_command()}"
+
+
+def say_pending(invocation: Invocation, requests: Sequence[Pending], *, listed: bool) -> None:
+    for request in requests[:MOST_LISTED] if listed else ():
+        say(terminal.describe_request(request))
+    which = requests[0].id if len(requests) == 1 else "ID"
+    waiting = "" if len(requests) == 1 else f", with {len(requests)} requests, which `flowgraph show` lists"
+    say(f"The run is paused{waiting}. To answer:")
+    say(f"  {invocation.resume_command('--approve', which)}")
+    say(f"  {invocation.resume_command('--reject', which, '--reason', 'WHY')}")
+
+
+def _conclude(invocation: Invocation, result: RunResult, manner: Manner) -> int:
+    passed_over = [failure for failure in result.failures if failure is not result.failure]
+    for failure in passed_over[:MOST_LISTED]:
+        say(f"warning: {failure}")
+    if passed_over:
+        again = invocation.resume_command("--retry-failed")
+        say(f"The run went on past {len(passed_over)} failed step(s). To try them again:\n  {again}")
+    if cut := result.truncated:
+        say(f"warning: The output of {', '.join(dict.fromkeys(cut))} was cut at max_tokens.")
+    match result.status:
+        case "completed":
+            if not manner.quiet:
+                say(f"Stored as run {invocation.run_id}")
+            return DONE
+        case "paused":
+            say_pending(invocation, result.pending, listed=not manner.asks)
+            return PAUSED
+        case "stopped":
+            why = "an approval was refused" if result.stop_reason == "rejected" else result.stop_reason
+            say(f"The run {invocation.run_id} stopped: {why}.")
+        case _:
+            say(f"{result.error}{_raised_at(result, invocation)}\n{how_to_resume(invocation, result.stop_reason)}")
+    return FAILED
+
+
+def _raised_at(result: RunResult, invocation: Invocation) -> str:
+    """The line of the user's own code that raised, in place of a traceback."""
+    error = result.failure and result.failure.exception
+    folder = Path(os.path.realpath(invocation.file)).parent
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    own = [frame for frame in frames if Path(frame.filename).parent == folder]
+    return f"\n  at {own[-1].filename}:{own[-1].lineno}, in {own[-1].name}" if own else ""

@@ -1,0 +1,74 @@
+"""The answer goes to standard output and all else to standard error. On a terminal, text stays text."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from flowgraph.render.text import printable, with_path
+from flowgraph.runtime.approvals import Pending, Reject
+from flowgraph.runtime.values import plain
+
+
+def answer(text: str, stream: TextIO | None = None) -> None:
+    """A pipe or a file gets the text as it is."""
+    stream = stream or sys.stdout
+    print(printable(text) if stream.isatty() else text, file=stream, flush=True)
+
+
+def as_json_text(value: Any, indent: int | None = 2) -> str:
+    """What a terminal could act on, or a reader take for a line end, is escaped in JSON's own way."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    if text.replace("\n", "").isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def readable(value: Any) -> str:
+    return value if isinstance(value, str) else as_json_text(plain(value))
+
+
+def indented(text: str) -> str:
+    """Set off by a bar, so that a model's text cannot pass for ours."""
+    return "\n".join(f"  │ {line}" for line in text.split("\n"))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    from rich.cells import cell_len
+
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def describe_request(request: Pending) -> str:
+    wish = f"wants to call {request.tool} with" if request.tool else "waits for approval of"
+    return f"[{request.id}] {with_path(request.step, request.path)} {wish}:\n{indented(readable(request.input))}"
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def ask(request: Pending) -> bool | Reject | None:
+    """A person's answer, or `None` if they leave it for later."""
+    say(f"\n{describe_request(request)}")
+    while (reply := _reply("Approve? [y]es, [n]o, [l]ater: ")) is not None:
+        match reply.lower():
+            case "y" | "yes":
+                return True
+            case "n" | "no":
+                return Reject(_reply("Reason (optional): ") or "")
+            case "l" | "later":
+                break
+    return None
+
+
+def _reply(question: str) -> str | None:
+    print(question, end="", file=sys.stderr, flush=True)
+    line = sys.stdin.readline()
+    return line.strip() if line else None
