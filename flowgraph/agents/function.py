@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -73,27 +74,44 @@ class FunctionStep(Step):
         args: tuple[Any, ...] = (job.input,) if self._positional else ()
         references = job.node.references
         kwargs = {name: read(reference, job.frame) for name, reference in references.items()} if references else {}
-        if journal and (record := journal.begin_step(job, user.definition, (args, kwargs))):
-            job.replayed = True
-            return self._codec.load(*record)
+        received: Any = (args, kwargs)
+        if journal:
+            given = {
+                name: journal.snapshots.of(value) for name, value in (*zip([""], args, strict=False), *kwargs.items())
+            }
+            received = [f"{name}={snapshot.digest}" for name, snapshot in given.items()]
+            if record := journal.begin_step(job, user.definition, received):
+                with suppress(ValueError):  # its return type has been edited, so it runs again
+                    value = self._codec.load(*record)
+                    job.replayed = True
+                    return value
+            args = args and (given.pop("").copy(may_share=False),)
+            kwargs = {name: snapshot.copy(may_share=job.frame.item is not None) for name, snapshot in given.items()}
         if user.context_names:
-            kwargs |= user.context(job, place_of(job), args, kwargs)
+            kwargs |= user.context(job, place_of(job), received)
             for first in self._positional[:1]:
                 kwargs[first.name] = args if first.kind is _Parameter.VAR_POSITIONAL else args[0]
             args, kwargs = user.arrange(kwargs)
-        value = await (self._with_retries(job, args, kwargs) if user.marks.retries else user.call(job, args, kwargs))
+        try:
+            value = await (self._retrying(job, args, kwargs) if user.marks.retries else user.call(job, args, kwargs))
+        except BaseException as error:
+            if journal:
+                journal.redaction.note_raised(job.run, error)
+            raise
         if journal and job.key:
             kind, text, value = self._codec.round_trip(value)
             journal.put(job.key, job.node.name, kind, text)
         return value
 
-    async def _with_retries(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    async def _retrying(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for attempt in range(self.user.marks.retries):
             try:
                 return await self.user.call(job, args, kwargs)
             except (LimitError, StoreError):
                 raise
             except Exception as error:
+                if job.run.journal:
+                    job.run.journal.redaction.note_raised(job.run, error)
                 await job.report("retry", error=describe(error))
             await job.wait(asyncio.sleep(min(0.1 * 2 ** min(attempt, 8), 10) * random.uniform(0.5, 1)))
         return await self.user.call(job, args, kwargs)

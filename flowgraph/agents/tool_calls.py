@@ -47,9 +47,8 @@ class ToolCalls:
             outcomes = await asyncio.gather(*settling, return_exceptions=True)
         finally:
             self.answered += [answer for answer in ordinary if answer.text]
-        for outcome in outcomes:
-            if outcome is not None:
-                raise outcome
+        if ended := [outcome for outcome in outcomes if outcome is not None]:
+            raise next((error for error in ended if isinstance(error, Exception)), ended[0])  # not hidden by a pause
         for answer in ending:
             await self._perform(answer, "")
             if answer.error is None:
@@ -59,7 +58,7 @@ class ToolCalls:
 
     def _identity(self, answer: Answer) -> str:
         # Not the model's id for the call: after an edit to the agent, the same call must not have its effect again.
-        key = digest(place_of(self._job), answer.call.name, answer.arguments)
+        key = digest(place_of(self._job), answer.call.name, json.dumps(answer.arguments, sort_keys=True))
         self._made[key] += 1
         return f"{key.hex()}.{self._made[key]}"
 
@@ -75,7 +74,8 @@ class ToolCalls:
             job.replayed = False
             # A refusal is already stored, as an answer that lapses when what came before it changes.
             if journal and not refused:
-                journal.put(key, job.node.name, "tool", json.dumps([answer.text, answer.error]))
+                error = answer.error and journal.redaction.error(answer.error)
+                journal.put(key, job.node.name, "tool", json.dumps([answer.text, error]))
         await self._report(answer)
 
     async def _perform(self, answer: Answer, identity: str) -> bool:
@@ -89,16 +89,19 @@ class ToolCalls:
                 raise ToolError("The arguments must be one JSON object.")
             arguments = tool.check(answer.arguments)
             if await tool.needs_approval(arguments):
-                refusal = ask(self._job, answer.arguments, tool.name, identity)
+                # An edited tool runs again, so a yes to the old one must not hold for it.
+                refusal = ask(self._job, answer.arguments, tool.name, f"{identity} {tool.definition}")
                 if refusal is not None:
                     answer.refuse(f"A person refused this call. {refusal.reason}".strip())
                     return True
-            answer.text = to_text(await tool.call(self._job, arguments, identity)) or "(no output)"
+            answer.text = to_text(await tool.perform(self._job, arguments, identity, answer.call.id)) or "(no output)"
         except ToolError as error:
             answer.refuse(str(error))
         except (StoreError, LimitError):
             raise
         except Exception as error:
+            if journal := self._job.run.journal:
+                journal.redaction.note_raised(self._job.run, error)
             answer.refuse(f"The tool raised {type(error).__name__}.", describe(error))
         return False
 

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.outcome import Interrupt, StoreError
 from flowgraph.runtime.places import place_of
+from flowgraph.runtime.texts import Texts, stored_json
 from flowgraph.runtime.values import digest, plain
 from flowgraph.runtime.view import ancestry
+from flowgraph.syntax.names import canonical
 
 if TYPE_CHECKING:
     from flowgraph.runtime.job import Job
+    from flowgraph.runtime.journal import Journal
     from flowgraph.runtime.store import Store, StoredRun
 
 NEEDS_STORE = "An approval waits for a person, so the run must be stored: pass store=True or store='runs.db'."
@@ -24,6 +27,10 @@ class Reject:
     """An answer that refuses a request, and says why."""
 
     reason: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.reason, str):
+            raise TypeError(f"The reason for a refusal is text, not {type(self.reason).__name__}.")
 
     def __bool__(self) -> bool:
         return False
@@ -49,7 +56,7 @@ def ask(job: Job, value: Any, tool: str | None = None, call: str = "") -> Reject
     if journal is None:
         raise StoreError(NEEDS_STORE)
     # The id covers all that came before, so an answer lapses when any of that changes.
-    request_id = digest(place_of(job), value, call, _history(job)).hex()[:12]
+    request_id = digest(place_of(job), journal.snapshots.of(value).digest, call, _history(job, journal)).hex()[:12]
     store = journal.store
     for (answer,) in store.execute("SELECT answer FROM approvals WHERE run = ? AND id = ?", journal.number, request_id):
         if answer is not None:
@@ -57,46 +64,58 @@ def ask(job: Job, value: Any, tool: str | None = None, call: str = "") -> Reject
             return None if verdict["approved"] else Reject(verdict["reason"])
     request = Pending(request_id, job.node.name, value, tool, job.frame.path)
     insert = "INSERT OR REPLACE INTO approvals VALUES (?, ?, ?, 1, NULL)"
-    store.execute(insert, journal.number, request_id, json.dumps(request.to_dict()))
+    store.execute(insert, journal.number, request_id, journal.texts.pack(stored_json(request.to_dict())))
     for run in job.run.sharing_journal():
         run.pending[request_id] = request
     raise Interrupt("paused")
 
 
-def _history(job: Job) -> list[str]:
-    digests = job.run.top.digests
-    history = []
-    for asker in filter(None, (job, *(run.parent for run in job.run.sharing_journal()[:-1]))):
-        for section in ancestry(asker):
-            # Each item of a fan-out has the whole list among its ancestors, so a value is hashed once.
-            if id(section.value) not in digests:
-                digests[id(section.value)] = (section.value, digest(section.value).hex())
-            history += [section.name, digests[id(section.value)][1]]
-    return history
+def _history(job: Job, journal: Journal) -> list[str]:
+    askers = filter(None, (job, *(run.parent for run in job.run.sharing_journal()[:-1])))
+    sections = (section for asker in askers for section in ancestry(asker))
+    return [part for section in sections for part in (section.name, journal.snapshots.of(section.value).digest)]
 
 
 def pending_in(store: Store, run: StoredRun) -> list[Pending]:
-    rows = store.execute("SELECT request FROM approvals WHERE run = ? AND pending ORDER BY rowid", run.number)
-    return [Pending(**request | {"path": tuple(request["path"])}) for request in (store.loads(r[0]) for r in rows)]
+    return [request for request, _ in _requests(store, run, "pending")]
+
+
+def _requests(store: Store, run: StoredRun, where: str) -> list[tuple[Pending, str | None]]:
+    texts = Texts(store, run.number)
+    rows = store.execute(f"SELECT request, answer FROM approvals WHERE run = ? AND {where} ORDER BY rowid", run.number)
+    requests = [(texts.loads(packed), answer) for packed, answer in rows]
+    return [(Pending(**request | {"path": tuple(request["path"])}), answer) for request, answer in requests]
 
 
 def record_answers(store: Store, run: StoredRun, answers: Mapping[str, Any]) -> None:
     """Store all the answers, or none if any is wrong."""
+    if not isinstance(answers, Mapping):
+        raise TypeError(f"answers maps an id or a name to True, False or Reject. It is no {type(answers).__name__}.")
     pending = pending_in(store, run)
+    # A call that stored its answers and was then cut short can be made again as it was.
+    given = _requests(store, run, "answer IS NOT NULL") if run.status in ("running", "failed", "cancelled") else []
     by_id = {request.id: request for request in pending}
+    repeats = {(name, verdict) for request, verdict in given for name in (request.id, *_names(request))}
     verdicts: dict[str, str] = {}
     for key, answer in answers.items():
         if not isinstance(answer, bool | Reject):
             raise ValueError(f"The answer for '{key}' must be True, False or Reject(reason), not {answer!r}.")
-        matches = [by_id[key]] if key in by_id else [r for r in pending if key in (r.step, r.tool)]
+        verdict = json.dumps({"approved": bool(answer), "reason": answer.reason if isinstance(answer, Reject) else ""})
+        name = canonical(str(key))
+        matches = [by_id[name]] if name in by_id else [request for request in pending if name in _names(request)]
+        if not matches and (name, verdict) in repeats:
+            continue
         if len(matches) != 1:
             listed = ", ".join(f"{r.id} ({r.tool or r.step})" for r in (matches or pending)[:20]) or "none"
             trouble = "names several requests, so answer by id" if matches else "is not waiting for approval. Pending"
             raise ValueError(f"'{key}' {trouble}: {listed}.")
-        verdict = json.dumps({"approved": bool(answer), "reason": answer.reason if isinstance(answer, Reject) else ""})
         if verdicts.setdefault(matches[0].id, verdict) != verdict:
             raise ValueError(f"The request {matches[0].id} has two answers that differ.")
     with store.transaction():
         for request_id, verdict in verdicts.items():
             update = "UPDATE approvals SET answer = ?, pending = 0 WHERE run = ? AND id = ?"
             store.execute(update, verdict, run.number, request_id)
+
+
+def _names(request: Pending) -> list[str]:
+    return [request.step, canonical(request.tool)] if request.tool else [request.step]

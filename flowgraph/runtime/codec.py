@@ -1,15 +1,16 @@
 """A step's output to JSON and back. The return annotation restores what plain JSON would lose."""
 
 import json
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
 from flowgraph.runtime.outcome import StoreError
-from flowgraph.runtime.values import brief, fields_of
+from flowgraph.runtime.values import fields_of
 
-_dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _PLAIN = (Any, str, int, bool, list, dict, None, type(None))
 
 
@@ -31,15 +32,15 @@ class Codec:
         # Plain JSON is the second try for a value that belies its annotation, as `None` from a `-> Report`.
         for kind in ("json",) if self.annotation in _PLAIN or self.adapter is None else ("typed", "json"):
             try:
-                text = _dumps(self._dump(value) if kind == "typed" else value)
+                text = dumps(self._dump(value) if kind == "typed" else value)
                 back = self.load(kind, text)
                 if _same(value, back):
                     return kind, text, back
-            except (TypeError, ValueError, RecursionError):
+            except Exception:  # the user's validators and comparisons may raise anything
                 continue
         raise StoreError(
-            f"Its output cannot be stored as JSON and come back the same: {type(value).__name__} {brief(repr(value))}. "
-            "Return JSON values, or annotate the return type so that dates, sets, dataclasses and models are restored."
+            f"Its output cannot be stored as JSON and come back the same: {obstacle_in(value)}. Return JSON values, "
+            "or annotate the return type so that dates, sets, dataclasses and models are restored."
         )
 
     def _dump(self, value: Any) -> Any:
@@ -47,16 +48,42 @@ class Codec:
         return self.adapter.dump_python(value, mode="json", by_alias=False, round_trip=True, warnings="error")
 
     def load(self, kind: str, text: str) -> Any:
-        if kind == "typed" and self.adapter:
-            return self.adapter.validate_json(text, by_alias=False, by_name=True)
-        return json.loads(text)
+        """Raises `ValueError` if the annotated type has changed so that the record no longer fits."""
+        if kind != "typed":
+            return json.loads(text)
+        if self.adapter is None:
+            raise ValueError("the return type is no longer known")
+        return self.adapter.validate_json(text, by_alias=False, by_name=True)
+
+
+def obstacle_in(value: Any) -> str:
+    """What keeps a value from being JSON. It gives types and no values, since the message is stored."""
+    with suppress(RecursionError):
+        return _obstacle(value) or "it holds a number or a text that JSON would change"
+    return "it holds itself, or nests too deeply"
+
+
+def _obstacle(value: Any) -> str | None:
+    if isinstance(value, float) and value - value != 0:
+        return f"it holds the float {value}"
+    if isinstance(value, str | int | float | None):
+        return None
+    fields = fields_of(value)
+    for key in fields or ():
+        if not isinstance(key, str):
+            return f"it holds a dict with a key of type {type(key).__name__}"
+    parts = value if type(value) in (list, tuple) else (fields or {}).values()
+    inside = next(filter(None, map(_obstacle, parts)), None)
+    if isinstance(value, dict) or type(value) in (list, tuple):
+        return inside
+    return f"it holds a value of type {type(value).__name__}" + (f", and {inside}" if inside else "")
 
 
 def _same(value: Any, back: Any) -> bool:
     """Equal, except that a tuple with no annotation may come back as a list."""
     if type(value) is type(back) and value == back:
         return True
-    if isinstance(value, list | tuple) and isinstance(back, list | tuple):
+    if type(value) in (list, tuple) and isinstance(back, list | tuple):
         return len(value) == len(back) and all(map(_same, value, back))
     before, after = fields_of(value), fields_of(back)
     if before is None or after is None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sqlite3
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,13 +16,16 @@ from flowgraph.runtime.outcome import StoreError
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"flgr")
 _BUSY_SECONDS = 60
-_MOST_BYTES_CHECKED = 64 * 1024 * 1024  # past this, damage is found as records are read, by their checksums
+# SQLite's check reads the whole file. Past these sizes, damage is found as records are read, by their checksums.
+_MOST_BYTES_CHECKED_ONCE = 64 * 1024 * 1024
+_MOST_BYTES_CHECKED_ALWAYS = 1024 * 1024
 
 _TABLES = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE runs (
     number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, batch TEXT, flow TEXT NOT NULL,
-    task TEXT NOT NULL, settings TEXT NOT NULL, status TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL
+    task TEXT NOT NULL, settings TEXT NOT NULL, withheld TEXT NOT NULL, status TEXT NOT NULL, created REAL NOT NULL,
+    updated REAL NOT NULL
 );
 CREATE TABLE records (
     run INTEGER NOT NULL, key BLOB NOT NULL, step TEXT NOT NULL, kind TEXT NOT NULL, value TEXT NOT NULL,
@@ -31,14 +35,21 @@ CREATE TABLE approvals (
     run INTEGER NOT NULL, id TEXT NOT NULL, request TEXT NOT NULL, pending INTEGER NOT NULL, answer TEXT,
     PRIMARY KEY (run, id)
 );
-CREATE TABLE endings (run INTEGER PRIMARY KEY, summary TEXT NOT NULL, trace BLOB NOT NULL);
-CREATE TABLE replies (key BLOB PRIMARY KEY, value TEXT NOT NULL, created REAL NOT NULL);
+CREATE TABLE endings (
+    run INTEGER PRIMARY KEY, summary TEXT NOT NULL, output TEXT NOT NULL, trace BLOB NOT NULL, used TEXT NOT NULL
+);
+CREATE TABLE texts (run INTEGER NOT NULL, digest TEXT NOT NULL, text TEXT NOT NULL, PRIMARY KEY (run, digest));
+CREATE TABLE replies (key BLOB PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL, created REAL NOT NULL);
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 
 _checked: set[Path] = set()
+
+
+def checksum(key: bytes, kind: str, text: str) -> int:
+    return zlib.crc32(f"{key!r} {kind} {text}".encode())
 
 
 def locks_folder(path: Path) -> Path:
@@ -51,6 +62,10 @@ def store_error(path: Path, error: Exception) -> StoreError:
         return StoreError(f"{path} is not a flowgraph store.")
     if name.startswith("SQLITE_CORRUPT"):
         return StoreError(f"The store {path} is damaged: {error}.")
+    if isinstance(error, UnicodeDecodeError) or str(error).startswith(("Could not decode", "no such")):
+        return StoreError(f"The store {path} is damaged: a table or a record is not as it was written.")
+    if name in ("SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_SHMOPEN"):
+        return StoreError(f"The store {path} cannot be written: {error}. Is the disk full?")
     return StoreError(f"The store {path} cannot be used: {error}.")
 
 
@@ -58,32 +73,49 @@ def store_error(path: Path, error: Exception) -> StoreError:
 def reporting(path: Path) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, OSError) as error:
+    except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
         raise store_error(path, error) from error
 
 
 def connect(path: Path) -> sqlite3.Connection:
+    """The process must have no other connection to the file, since closing a file drops all its locks on it."""
     with reporting(path):
+        _check_header(path)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         locks = locks_folder(path)
         locks.mkdir(mode=0o700, exist_ok=True)
-        try:
-            # SQLite does not wait its turn to switch a new file to WAL, so processes take turns here.
-            with FileLock(locks / "open", timeout=_BUSY_SECONDS):
-                return _connect(path)
-        except (StoreError, sqlite3.Error):
-            with suppress(OSError):  # leave nothing beside a file that is not ours
-                (locks / "open").unlink(missing_ok=True)
-                locks.rmdir()
-            raise
+        # SQLite does not wait its turn to switch a new file to WAL, so processes take turns here.
+        with FileLock(locks / "open", timeout=_BUSY_SECONDS):
+            return _connect(path)
+
+
+def _check_header(path: Path) -> None:
+    """Before SQLite sees the file, because it would roll back or merge another program's unfinished work."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        header = file.read(100)
+        if header and (header[:16], int.from_bytes(header[68:72])) != (b"SQLite format 3\0", _APPLICATION_ID):
+            raise StoreError(f"{path} is not a flowgraph store.")
+        if not os.access(path, os.W_OK):
+            raise StoreError(f"The store {path} cannot be used: it is read-only.")
 
 
 def _connect(path: Path) -> sqlite3.Connection:
+    def opened(mode: str) -> sqlite3.Connection:
+        address = f"{path.as_uri()}?mode={mode}"
+        return sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    # A connection that may write merges the log into the file as it closes, even if the file was refused.
+    if has_log := path.stat().st_size > 0 and path.with_name(path.name + "-wal").exists():
+        with closing(opened("ro")) as reader:
+            _check(reader, path)
+    connection = opened("rw")
     try:
-        _check_or_create(connection, path)
+        if _pragma(connection, "page_count") == 0:
+            connection.executescript(_TABLES)
+        elif not has_log:
+            _check(connection, path)
         connection.execute("PRAGMA journal_mode = WAL")
         # In WAL mode this survives a killed process. A power cut can lose the last commits, but never the file.
         connection.execute("PRAGMA synchronous = NORMAL")
@@ -93,20 +125,17 @@ def _connect(path: Path) -> sqlite3.Connection:
     return connection
 
 
-def _check_or_create(connection: sqlite3.Connection, path: Path) -> None:
-    def pragma(name: str) -> object:
-        return connection.execute(f"PRAGMA {name}").fetchone()[0]
+def _pragma(connection: sqlite3.Connection, name: str) -> object:
+    return connection.execute(f"PRAGMA {name}").fetchone()[0]
 
-    # SQLite takes a file of one byte for an empty database.
-    if pragma("page_count") == 0 and path.stat().st_size == 0:
-        connection.executescript(_TABLES)
-    elif pragma("application_id") != _APPLICATION_ID:
-        raise StoreError(f"{path} is not a flowgraph store.")
-    elif (version := pragma("user_version")) != FORMAT_VERSION:
+
+def _check(connection: sqlite3.Connection, path: Path) -> None:
+    if (version := _pragma(connection, "user_version")) != FORMAT_VERSION:
         raise StoreError(
             f"The store {path} has format {version}, which is newer than this flowgraph's ({FORMAT_VERSION}). "
             "Upgrade flowgraph to open it."
         )
-    elif path not in _checked and path.stat().st_size < _MOST_BYTES_CHECKED and pragma("quick_check(1)") != "ok":
+    most = _MOST_BYTES_CHECKED_ALWAYS if path in _checked else _MOST_BYTES_CHECKED_ONCE
+    if path.stat().st_size < most and _pragma(connection, "quick_check(1)") != "ok":
         raise StoreError(f"The store {path} is damaged: SQLite's integrity check fails.")
     _checked.add(path)

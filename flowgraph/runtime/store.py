@@ -1,4 +1,4 @@
-"""The store: the runs in one SQLite file, and the cache of replies."""
+"""The store: the runs in one SQLite file."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,10 +20,12 @@ from filelock import FileLock, Timeout
 from flowgraph.runtime.database import connect, locks_folder, reporting, store_error
 from flowgraph.runtime.options import StorePath
 from flowgraph.runtime.outcome import StoreError
+from flowgraph.runtime.texts import Texts
 from flowgraph.runtime.values import digest
 from flowgraph.syntax import nearest
 
-_RUN_COLUMNS = "number, id, batch, status, created, updated, flow, task, settings, summary"
+_RUN_COLUMNS = "number, id, batch, status, created, updated, flow, task, settings, withheld, summary, output"
+_GLANCE_SECONDS = 0.25  # `is_live` holds a run for a moment, which must not look like running it
 
 
 def store_path(store: StorePath) -> Path:
@@ -31,6 +33,10 @@ def store_path(store: StorePath) -> Path:
     if store is None or isinstance(store, bool):
         store = Path(os.environ.get("FLOWGRAPH_HOME") or platformdirs.user_state_path("flowgraph")) / "runs.db"
     return Path(store).expanduser().resolve()
+
+
+class RunIsLive(StoreError):
+    """Another process or thread holds the run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,18 +52,29 @@ class StoredRun:
     flow: str
     task: Any
     settings: dict[str, Any]
+    withheld: list[str]  # options that the run had and that cannot be stored
     summary: dict[str, Any]
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options to carry the run on with."""
+        # Without them, steps would quietly run again, on another model. `deps` is missed only by a step that asks.
+        if missing := [name for name in self.withheld if name not in given and name != "deps"]:
+            raise StoreError(
+                f"The run '{self.id}' had the option {' and '.join(missing)}, which was not stored, since it is an "
+                "object or may hold a credential. Pass it again."
+            )
+        return {**self.settings, **given}
 
 
 class Store:
     """Opened with `Store.open`. The runs of one process share a connection, for as long as any of them lasts."""
 
-    _open: ClassVar[dict[tuple[int, Path], Store]] = {}
-    _opening: ClassVar[dict[int, threading.Lock]] = {}
+    _open: ClassVar[dict[Path, Store]] = {}
+    _opening: ClassVar[threading.RLock] = threading.RLock()
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._connection = connect(path)
+        self._connected: sqlite3.Connection | None = None
         self._lock = threading.RLock()
         self._users = 0
 
@@ -67,66 +84,107 @@ class Store:
         path = store_path(store)
         if not create and not path.exists():
             raise StoreError(f"There is no store at {path}.")
-        key = (os.getpid(), path)  # neither a connection nor a held lock may cross a fork
-        opening = cls._opening.setdefault(key[0], threading.Lock())
-        with opening:
-            opened = cls._open[key] = cls._open.get(key) or cls(path)
+        with cls._opening:
+            opened = cls._open.setdefault(path, cls(path))
             opened._users += 1
         try:
+            with opened._lock:
+                opened._connection()
             yield opened
         finally:
-            with opening:
+            with cls._opening:
                 opened._users -= 1
                 if not opened._users:
-                    del cls._open[key]
-                    opened._connection.close()
+                    cls._open.pop(path, None)
+                    opened._disconnect()
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._connected is None:
+            if not self._users:  # for a step that was left behind
+                raise StoreError(f"The store {self.path} is closed.")
+            self._connected = connect(self.path)
+        return self._connected
+
+    def _disconnect(self) -> None:
+        with self._lock:
+            if self._connected:
+                self._connected.close()
+                self._connected = None
+
+    @classmethod
+    def _before_fork(cls) -> None:
+        # SQLite in the child would believe that it holds the parent's locks, and lose commits when the parent leaves.
+        cls._opening.acquire()
+        for store in cls._open.values():
+            store._lock.acquire()
+            store._disconnect()
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        for store in cls._open.values():
+            store._lock.release()
+        cls._opening.release()
+
+    @classmethod
+    def _after_fork_in_child(cls) -> None:
+        cls._after_fork()
+        cls._open = {}
 
     def execute(self, statement: str, *values: Any) -> list[Any]:
         """Outside a transaction, a write is committed before this returns."""
         try:
             with self._lock:
-                return self._connection.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
+                return self._connection().execute(statement, values).fetchall()
+        except (sqlite3.Error, UnicodeDecodeError) as error:
             raise store_error(self.path, error) from error
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self._lock, reporting(self.path), self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
+        with self._lock, reporting(self.path), self._connection() as connection:
+            connection.execute("BEGIN IMMEDIATE")
             yield
 
     @contextmanager
-    def claim(self, run_id: str) -> Iterator[None]:
+    def claim(self, run_id: str, patience: float = _GLANCE_SECONDS) -> Iterator[None]:
         """Hold a run against every other process and thread. The system lets go if this one is killed."""
         lock = FileLock(locks_folder(self.path) / digest(run_id).hex(), thread_local=False)
         with reporting(self.path):
             try:
-                lock.acquire(blocking=False)
+                lock.acquire(timeout=patience, poll_interval=0.01)
             except Timeout:
-                raise StoreError(f"The run '{run_id}' is already running, in this or another process.") from None
+                raise RunIsLive(f"The run '{run_id}' is already running, in this or another process.") from None
         try:
             yield
         finally:
             if os.name == "posix":  # while it is held: filelock sees that a file it has locked is gone, and tries anew
-                Path(lock.lock_file).unlink(missing_ok=True)
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink()
             lock.release()
 
     def is_live(self, run_id: str) -> bool:
         """Whether a process is running it now, which tells a running run from a killed one."""
-        try:
-            with self.claim(run_id):
-                return False
-        except StoreError:
-            return True
+        with suppress(RunIsLive), self.claim(run_id, patience=0):
+            return False
+        return True
 
     def runs(self, where: str = "1", *values: Any) -> list[StoredRun]:
         """Newest first."""
         query = f"SELECT {_RUN_COLUMNS} FROM runs LEFT JOIN endings ON run = number WHERE {where} ORDER BY number DESC"
-        return [StoredRun(*row[:6], *(self.loads(t or "{}") for t in row[6:])) for row in self.execute(query, *values)]
+        return list(map(self._stored_run, self.execute(query, *values)))
+
+    def _stored_run(self, row: Any) -> StoredRun:
+        texts, (summary, output) = Texts(self, row[0]), row[10:]
+        ending = {} if summary is None else texts.loads(summary) | {"output": texts.loads(output)}
+        return StoredRun(*[*row[:6], *map(self.loads, row[6:10]), ending])
 
     def run(self, run_id: str) -> StoredRun:
         if found := self.runs("id = ?", run_id):
             return found[0]
+        if self.execute("SELECT 1 FROM runs WHERE batch = ? LIMIT 1", run_id):
+            raise StoreError(
+                f"'{run_id}' is a map, whose tasks are runs of their own. Call map again with this run_id, or resume "
+                "one task by the run_id of its result."
+            )
         near = nearest(run_id, (row[0] for row in self.execute("SELECT id FROM runs ORDER BY number DESC LIMIT 500")))
         raise StoreError(f"There is no run '{run_id}' in {self.path}." + (f" Did you mean '{near}'?" if near else ""))
 
@@ -134,10 +192,9 @@ class Store:
         """What ran, as of the run's last ending. A run that was killed the first time has none."""
         for (packed,) in self.execute("SELECT trace FROM endings WHERE run = ?", run.number):
             try:
-                trace: dict[str, Any] = self.loads(zlib.decompress(packed))
+                return Texts(self, run.number).unpack_trace(zlib.decompress(packed).decode())
             except zlib.error as error:
                 raise self.damaged() from error
-            return trace
         return None
 
     def prune(self, seconds: float) -> int:
@@ -146,26 +203,35 @@ class Store:
         pruned = 0
         old = "updated < ? AND status != 'paused'"
         for number, run_id in self.execute(f"SELECT number, id FROM runs WHERE {old}", before):
-            if not self.is_live(run_id):
-                with self.transaction():
-                    if self.execute(f"DELETE FROM runs WHERE number = ? AND {old} RETURNING 1", number, before):
-                        pruned += 1
-                        for table in ("records", "approvals", "endings"):
-                            self.execute(f"DELETE FROM {table} WHERE run = ?", number)
+            with suppress(RunIsLive), self.claim(run_id, patience=0), self.transaction():
+                if self.execute(f"DELETE FROM runs WHERE number = ? AND {old} RETURNING 1", number, before):
+                    pruned += 1
+                    for table in ("records", "approvals", "endings", "texts"):
+                        self.execute(f"DELETE FROM {table} WHERE run = ?", number)
         self.execute("DELETE FROM replies WHERE created < ?", before)
         return pruned
 
     def cached_reply(self, key: bytes) -> Any:
-        return next((self.loads(row[0]) for row in self.execute("SELECT value FROM replies WHERE key = ?", key)), None)
+        from flowgraph.runtime.cache import Cache
+
+        return Cache(self, "").cached_reply(key)
 
     def cache_reply(self, key: bytes, reply: Any) -> None:
-        self.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", key, json.dumps(reply), time.time())
+        from flowgraph.runtime.cache import Cache
+
+        Cache(self, "").cache_reply(key, reply)
 
     def loads(self, text: str | bytes) -> Any:
         try:
             return json.loads(text)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise self.damaged() from error
 
     def damaged(self) -> StoreError:
         return StoreError(f"The store {self.path} is damaged: a record is not as it was written.")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=Store._before_fork, after_in_parent=Store._after_fork, after_in_child=Store._after_fork_in_child
+    )

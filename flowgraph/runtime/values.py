@@ -1,12 +1,18 @@
 """Values as text, as JSON and as digests."""
 
+import copy
 import dataclasses
 import hashlib
+import inspect
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
@@ -22,20 +28,32 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 def plain(value: Any) -> Any:
     """`value` as dicts, lists and scalars. What JSON has no form for becomes its `str`."""
-    return to_jsonable_python(value, fallback=str, bytes_mode="base64", by_alias=False)
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, dict):
+        return {key if type(key) is str else to_text(plain(key)): plain(field) for key, field in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(element) for element in value]
+    try:
+        return _with_sets_sorted(to_jsonable_python(value, fallback=str, bytes_mode="base64", by_alias=False), value)
+    except ValueError:  # pydantic takes no lone surrogate
+        fields = fields_of(value)
+        return str(value) if fields is None else plain(fields)
 
 
-def _one_level(value: Any) -> Any:
-    # A set's order differs from process to process, and a resumed run must build the same prompts and keys.
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=to_json)
-    fields = fields_of(value)
-    if fields is None or not any(isinstance(field, set | frozenset) for field in fields.values()):
-        return plain(value)
-    return fields
+def _with_sets_sorted(dumped: Any, value: Any) -> Any:
+    # A set's order differs from process to process, and a resumed run must build the same prompts.
+    if isinstance(dumped, list) and isinstance(value, list | tuple | set | frozenset) and len(dumped) == len(value):
+        elements = list(map(_with_sets_sorted, dumped, value))
+        return sorted(elements, key=to_json) if isinstance(value, set | frozenset) else elements
+    if isinstance(dumped, dict) and (fields := fields_of(value)):
+        if isinstance(value, dict) and len(dumped) == len(value):  # its keys may have been turned into text
+            fields = dict(zip(dumped, value.values(), strict=True))
+        return {name: _with_sets_sorted(field, fields.get(name)) for name, field in dumped.items()}
+    return dumped
 
 
-_encode = json.JSONEncoder(default=_one_level, ensure_ascii=False).encode
+_encode = json.JSONEncoder(default=plain, ensure_ascii=False).encode
 
 
 def to_json(value: Any) -> str:
@@ -50,11 +68,65 @@ def to_text(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
-def digest(*parts: Any) -> bytes:
-    return hashlib.sha256(to_json(parts).encode(errors="surrogatepass")).digest()[:16]
-
-
 def brief(value: Any, most: int = 80) -> str:
     """The start of a value, for a message."""
     text = to_json(value)
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def copied(value: Any) -> Any:
+    """A copy of the data in `value`. Other objects, such as a client, are shared."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if kind is dict:
+        return {key: copied(field) for key, field in value.items()}
+    if kind is list or kind is tuple:
+        return kind(map(copied, value))
+    if isinstance(value, list | set) or fields_of(value) is not None:
+        with suppress(TypeError):  # it holds a lock or the like
+            return copy.deepcopy(value)
+    return value
+
+
+def digest(*parts: Any) -> bytes:
+    """The same in every process, and different for values that only look alike as JSON, such as a date and its text."""
+    return digest_and_size(*parts)[0]
+
+
+def digest_and_size(*parts: Any) -> tuple[bytes, int]:
+    data = _encode(_spelled_out(parts, {})).encode(errors="surrogatepass")
+    return hashlib.sha256(data).digest()[:16], len(data)
+
+
+def _spelled_out(value: Any, met: dict[int, Any]) -> Any:
+    """A scalar as it is, and anything else as a list that starts with the name of its type."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    parts = value if kind is tuple or kind is list else _parts_of(value, met)
+    spelled = [part if type(part) in _SCALARS else _spelled_out(part, met) for part in parts]
+    if isinstance(value, set | frozenset):
+        spelled.sort(key=_encode)
+    return [kind.__name__, *spelled]
+
+
+def _parts_of(value: Any, met: dict[int, Any]) -> Any:
+    if (fields := fields_of(value)) is not None:
+        return [part for pair in fields.items() for part in pair]
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, Secret | SecretStr | SecretBytes):
+        return [value.get_secret_value()]
+    if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
+        return [getattr(value, "__name__", "")]
+    if isinstance(value, Iterator) or id(value) in met:
+        return []
+    with suppress(ValueError):
+        return [to_jsonable_python(value, bytes_mode="base64")]
+    # Its text may hold its address, or leave things out, so it is known by the state that `copy` would take.
+    met[id(value)] = value
+    try:
+        return [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)[1:]]
+    except Exception:  # a lock, a socket or a connection has none, and each says so in its own way
+        return []

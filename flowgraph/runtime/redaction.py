@@ -1,0 +1,56 @@
+"""What a run may write of its errors and its settings: no key, and nothing of `deps`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from flowgraph.runtime.outcome import LimitError, StoreError, describe
+from flowgraph.runtime.secrets import ambient_secrets, without_secrets
+
+if TYPE_CHECKING:
+    from flowgraph.runtime.run import Run
+
+
+class Redaction:
+    def __init__(self, keys: set[str]) -> None:
+        self._keys = keys  # grows as the run meets more agents
+        self._withheld: dict[str, str] = {}
+
+    @cached_property
+    def _ambient(self) -> list[str]:
+        return ambient_secrets()
+
+    def note_raised(self, run: Run, error: BaseException) -> None:
+        """A user's code raised this. Its text may hold any part of `deps` in any form, so only its type is stored."""
+        if run.deps is not None and str(error) and not isinstance(error, StoreError | LimitError):
+            self._withheld[describe(error)] = f"{type(error).__name__} (its text is not stored: the run has deps)"
+
+    def text(self, text: str) -> str:
+        return without_secrets(text, [*self._keys, *self._ambient])
+
+    def error(self, text: str) -> str:
+        if text in self._withheld:
+            return self._withheld[text]
+        for withheld in sorted(filter(text.__contains__, [*self._withheld]), key=len, reverse=True):
+            text = text.replace(withheld, self._withheld[withheld])
+        return self.text(text)
+
+    def settings(self, value: Any) -> Any:
+        """JSON with every text in it cleaned."""
+        if isinstance(value, dict):
+            return {name: self.settings(field) for name, field in value.items()}
+        if isinstance(value, list):
+            return list(map(self.settings, value))
+        return self.text(value) if isinstance(value, str) else value
+
+    def report(self, report: dict[str, Any]) -> dict[str, Any]:
+        """A copy of a result's summary or trace. Outputs, prompts and replies are the run's data, and stay whole."""
+        cleaned = dict(report)
+        for name in ("error", "flow", "head"):
+            if isinstance(report.get(name), str):
+                cleaned[name] = self.error(report[name])
+        for name in ("failures", "steps", "log"):
+            if name in report:
+                cleaned[name] = list(map(self.report, report[name]))
+        return cleaned
