@@ -123,7 +123,7 @@ class Flow(DrawableFlow):
 
         with Store.open(store, create=False) as opened:
             stored = opened.run(run_id)
-            return await self._run(stored.task, stored.settings | options | {"store": store, "run_id": run_id}, answers)
+            return await self._run(stored.task, stored.options(options) | {"store": store, "run_id": run_id}, answers)
 
     def resume(
         self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any

@@ -1,5 +1,6 @@
 """`swarm(a, b, c)` gives its members turns, each choosing who comes next. docs/patterns.md has its limits."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -73,8 +74,10 @@ class SwarmBlock(Block):
         return turn.times(1, turns)
 
     async def run(self, job: Job) -> Any:
-        if journal := job.run.journal:
-            journal.begin_step(job, (self.head, self.definition), list(ancestry(job)))
+        journal = job.run.journal
+        if journal and (timed_out := journal.begin_step(job, (self.head, self.definition), list(ancestry(job)))):
+            job.replayed = True
+            return json.loads(timed_out[1])
         # A conversation goes on with the member that answered last.
         spoke_last = next((m.get("name") for m in reversed(job.run.history) if m["role"] == "assistant"), None)
         name = spoke_last if spoke_last in self._members else self._entry
@@ -124,7 +127,11 @@ class SwarmBlock(Block):
         if self._on_limit == "stop":
             job.run.stop_reason = reason
             job.run.root.stop(cancel=False)
-        return "".join(render(_findings(job.frames)))
+        found = "".join(render(_findings(job.frames)))
+        # A timeout would not strike at the same moment again, and later steps build on this.
+        if self._on_limit == "continue" and reason in self._timeouts and job.run.journal and job.key:
+            job.run.journal.put(job.key, job.node.name, "json", json.dumps(found))
+        return found
 
 
 def _member(name: str, step: Step, others: dict[str, str]) -> Step:

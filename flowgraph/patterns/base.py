@@ -36,7 +36,7 @@ def require_answer(result: RunResult) -> None:
     result.raise_for_status()
     if result.status == "paused":
         waiting = ", ".join(f"{request.tool or request.step} ({request.id})" for request in result.pending)
-        advice = f"Answer with resume({result.run_id!r}, answers={{...}})."
-        raise RunError(f"The run waits for approval of {waiting}. {advice}", result)
+        advice = f"{result.frame.run.how_to_resume}, with answers={{id: True}}."
+        raise RunError(f"The run waits for approval of {waiting}.{advice}", result)
     if result.status == "stopped":
         raise RunError(f"The run was stopped: {result.stop_reason}.", result)

@@ -105,7 +105,8 @@ class RunResult:
     @cached_property
     def trace(self) -> Trace:
         """Every step with its prompt, reply, times and usage, as plain data."""
-        return trace_of(self.frame, run_id=self.run_id, status=self.status, flow=self.flow, seconds=self.seconds)
+        facts = ("run_id", "status", "flow", "seconds", "output", "error")
+        return trace_of(self.frame, **{name: getattr(self, name) for name in facts})
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:

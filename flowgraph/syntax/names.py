@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-_ASCII_NAME = re.compile(r"[\w.\-]+(?: [\w.\-]+)*", re.ASCII)
+_ASCII_NAME = re.compile(r"[\w.\-]++(?: [\w.\-]++)*+", re.ASCII)
 _JOINERS = "\u200c\u200d"  # part of words in Persian and Indic scripts
 
 

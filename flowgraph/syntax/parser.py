@@ -26,6 +26,9 @@ def parse(source: str) -> Body:
     """The AST of a flow. Raises `FlowError`."""
     if len(source) > limits.text_bytes or len(source.encode(errors="replace")) > limits.text_bytes:
         raise FlowError(limits.past("text_bytes", "The flow's text has too many bytes"))
+    # Counted before parsing, which would take half a minute to come to the same end.
+    if sum(map(source.count, (",", ";", "->", "→"))) > limits.nodes:
+        raise FlowError(limits.past("nodes", "The flow's text has too many steps"))
     text = source.replace("\r\n", "\n").replace("\r", "\n")
     problems = Problems(lambda: text)
     reset = builder.problems.set(problems)

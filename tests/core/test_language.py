@@ -97,10 +97,11 @@ def test_a_graph_in_place_of_text():
     ("text", "name"),
     [
         ("a -> " * 900_000 + "a", "text_bytes"),
+        ("a," * 1_100_000 + "a", "nodes"),
         ("(" * 51 + "a" + ")" * 51, "nesting"),
         (", ".join("a" * 1500) + " -> " + ", ".join("b" * 1500), "edges"),
     ],
-    ids=["size", "nesting", "edges"],
+    ids=["size", "nodes", "nesting", "edges"],
 )
 def test_text_past_a_limit_is_refused(text, name):
     with pytest.raises(FlowError, match=f"flowgraph.limits.{name}"):
