@@ -15,6 +15,7 @@ from flowgraph.compiler.graph import Node, Schema
 from flowgraph.models import Model, ModelError, resolve_model
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.run import Run
+from flowgraph.runtime.secrets import secrets_in
 from flowgraph.runtime.values import digest
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class AgentStep(Prompted):
         return {}
 
     def prepare(self, run: Run) -> None:
+        run.keys.update(secrets_in({"api_key": self.agent.api_key, **self.agent.options}))
         model = self.model_in(run)
         model.check()
         if run.max_cost is not None and not model.priced:

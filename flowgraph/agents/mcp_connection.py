@@ -15,6 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 from flowgraph.agents.tools import ToolError
 from flowgraph.runtime.executors import on_thread
 from flowgraph.runtime.outcome import StepError, describe
+from flowgraph.runtime.secrets import secrets_in, without_secrets
 
 if TYPE_CHECKING:
     from mcp import Client, types
@@ -41,13 +42,15 @@ class Address:
     def label(self) -> str:
         return urlsplit(self.url).netloc.rpartition("@")[2] if self.url else Path(self.command[0]).name
 
-    def without_secrets(self, text: str) -> str:
+    @property
+    def secrets(self) -> list[str]:
         url = urlsplit(self.url or "")
-        values = [value for _, value in (*self.env, *self.headers, *parse_qsl(url.query))]
         tokens = [value.rpartition(" ")[2] for _, value in self.headers]  # what follows "Bearer"
-        for secret in (self.url or "", url.password or "", *values, *tokens):
-            text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
-        return text
+        hidden = [url.password or "", *tokens, *(value for _, value in parse_qsl(url.query))]
+        return [*secrets_in(dict(self.env)), *(value for value in hidden if len(value) >= _SHORTEST_SECRET)]
+
+    def without_secrets(self, text: str) -> str:
+        return without_secrets(text.replace(self.url, self.label) if self.url else text, self.secrets)
 
 
 @dataclass

@@ -71,6 +71,8 @@ class UserFunction:
 
     def context(self, job: Job, *identity: Any) -> dict[str, Context[Any]]:
         """The `Context` arguments of the call that `identity` tells from all others in the run."""
+        if job.run.journal:
+            job.run.journal.require_deps(job)
         context = Context(job.run.deps, job.run.id, digest(job.run.id, *identity).hex())
         return dict.fromkeys(self.context_names, context)
 

@@ -20,7 +20,7 @@ from flowgraph.runtime.options import Options
 from flowgraph.runtime.outcome import Failure, Interrupt, LimitError, SetupError, StoreError, describe
 from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.run import Run, Shared, new_run_id
-from flowgraph.runtime.values import digest, plain
+from flowgraph.runtime.values import digest
 from flowgraph.syntax import nearest
 from flowgraph.syntax.names import canonical
 
@@ -130,7 +130,15 @@ class Program(Generic[R]):
             if run.spans and not run.inline:
                 run.exits.enter_context(run.spans.of_run(run))
             if options.store or options.cache:
-                self._open_store(run, task, shared.batch, answers)
+                from flowgraph.runtime.attach import attach_store
+
+                try:
+                    attach_store(run, self.source, shared.batch, answers)
+                except StoreError as error:
+                    if raise_interrupts:
+                        raise
+                    run.failure = Failure("store", None, str(error), exception=error)  # it costs a map no other task
+                    return self.result_type(run, self.source)
             try:
                 await _drive(run, needed)
             except BaseException as error:
@@ -168,29 +176,6 @@ class Program(Generic[R]):
                 message = f"Step '{node.name}' cannot run: {error}"
                 raise SetupError(message, self.result_type(run, self.source), node.name, error) from error
 
-    def _open_store(self, run: Run, task: Any, batch: str | None, answers: Mapping[str, Any] | None) -> None:
-        from flowgraph.runtime.approvals import record_answers
-        from flowgraph.runtime.journal import Journal
-        from flowgraph.runtime.store import Store
-
-        options, stack = run.options, run.exits
-        if options.cache:
-            run.cache = stack.enter_context(
-                Store.open(options.store or True if options.cache is True else options.cache)
-            )
-        if options.store:
-            store = stack.enter_context(Store.open(options.store))
-            stack.enter_context(store.claim(run.id))
-            if answers:
-                record_answers(store, store.run(run.id), answers)
-            settings = {name: plain(getattr(options, name)) for name in ("images", "history", "targets", "origin")}
-            # A name with an address may hold credentials, and then the caller has to give it again.
-            settings["model"] = options.model if isinstance(options.model, str) and _is_bare(options.model) else None
-            run.journal = Journal(store, run.id, task, self.source, settings, batch)
-            run.root.place = ""
-            if options.retry_failed:
-                run.journal.forget_failures()
-
     def _finish(self, run: Run) -> R:
         result = self.result_type(run, self.source)
         if run.journal and run.options.store:
@@ -201,11 +186,6 @@ class Program(Generic[R]):
                 run.failure = run.failure or Failure("store", None, str(error), exception=error)
                 return self.result_type(run, self.source)
         return result
-
-
-def _is_bare(model: str) -> bool:
-    address = model.partition("://")[2]
-    return "@" not in address and "?" not in address
 
 
 async def _joining(start: Callable[[Job | None], Awaitable[T]]) -> T:

@@ -14,6 +14,8 @@ from flowgraph.runtime import ray_cluster, ray_worker
 from flowgraph.runtime.executors import Resources, WorkerLost
 from flowgraph.runtime.outcome import StepError
 
+_GRACE_SECONDS = 2.0
+
 _lock = threading.Lock()
 _residents: dict[tuple[str, str], Any] = {}  # by Ray's session and our key
 
@@ -28,8 +30,14 @@ class RayExecutor:
         if resources.cpus or resources.gpus:
             _refuse_if_never_met(resources)
         reference = _task(resources).remote(ray_worker.pack_call(function, args, kwargs))
-        with _seen_through(reference):
-            outcome = await reference
+        try:
+            with _seen_through(reference):
+                outcome = await reference
+        except asyncio.CancelledError:
+            killer = threading.Timer(_GRACE_SECONDS, _kill, [reference])
+            killer.daemon = True
+            killer.start()
+            raise
         return ray_worker.unpack_outcome(outcome)
 
     async def call_resident(
@@ -72,6 +80,12 @@ def _seen_through(reference: Any) -> Iterator[None]:
         raise
     except RayError as error:
         raise WorkerLost(f"Its Ray worker was lost ({type(error).__name__}).") from error
+
+
+def _kill(reference: Any) -> None:
+    """A task that is blocked outside Python never sees its cancellation, and would keep its CPU from later steps."""
+    if ray.is_initialized():  # or the call would start a new cluster
+        ray.cancel(reference, force=True)
 
 
 def _refuse_if_never_met(resources: Resources) -> None:

@@ -95,7 +95,10 @@ def _unpack_call(packed: Packed) -> Any:
 
 
 async def _awaited(value: Awaitable[Any]) -> Any:
-    return await value
+    running = asyncio.ensure_future(value)
+    while not running.done():  # Ray's cancellation is a signal that is noted but does not wake a sleeping loop
+        await asyncio.wait([running], timeout=0.1)
+    return running.result()
 
 
 def _success(value: Any) -> bytes:

@@ -25,9 +25,9 @@ from flowgraph.runtime.usage import Usage
 
 if TYPE_CHECKING:
     from flowgraph.runtime.approvals import Pending
+    from flowgraph.runtime.cache import Cache
     from flowgraph.runtime.journal import Journal
     from flowgraph.runtime.spans import Spans
-    from flowgraph.runtime.store import Store
 
 
 def new_run_id() -> str:
@@ -60,7 +60,7 @@ class Shared:
 class Run:
     root: Frame
     journal: Journal | None = None
-    cache: Store | None = None
+    cache: Cache | None = None
     failure: Failure | None = None  # what ended it
     interruption: BaseException | None = None  # what cancelled it
     stop_reason: str | None = None
@@ -96,7 +96,7 @@ class Run:
         self.nodes = 0
         self.exits = AsyncExitStack()  # what the run holds open, such as its store
         self.loaded_images: dict[Any, Any] = {}
-        self.digests: dict[int, tuple[Any, str]] = {}  # by id, of the values that approvals depend on
+        self.keys: set[str] = outer.keys if outer else set()  # its agents' secrets, to be kept out of the store
         self.texts: dict[str, str] = outer.texts if outer else {}  # so that prompts share the parts they repeat
         self.step_timeout: float | None = self._setting("step_timeout")
         self.model: Any = self._setting("model")
@@ -187,6 +187,6 @@ class Run:
         try:
             for job in frame.walk():
                 if job.status == "failed" and job.failure and job.key and job.run.journal:
-                    job.run.journal.keep_failure(job.key, job.failure)
+                    job.run.journal.keep_failure(job.key, job.failure, job)
         except StoreError as error:
             self.top.fail(frame.jobs[0].blame(error))

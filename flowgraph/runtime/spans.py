@@ -61,7 +61,7 @@ class Spans:
                     self._mark(span, run.interruption)
 
     async def __call__(self, event: Event) -> None:
-        """`step_start` comes from the step's own task. Its end is taken from there too, as cancelled steps send none."""
+        """`step_start` comes from the step's own task. So does its end, as a cancelled step sends none."""
         job, task = event.job, asyncio.current_task()
         if event.type != "step_start" or job is None or task is None:
             return

@@ -121,7 +121,7 @@ def test_a_guarded_call_waits_for_approval_and_happens_once_and_no_key_is_stored
 
 
 def test_a_typo_in_approval_leaves_no_tool_unguarded(shop):
-    with pytest.raises(RunError, match="no tool 'ordr'. Did you mean 'order'"):
+    with pytest.raises(RunError, match=r"no tool 'ordr'\. Did you mean 'order'"):
         clerk([shop(approval=["ordr"])], call_tool("order", thing="tea")).run("go", store=True)
     assert shop.logged("ordered") == []
 

@@ -183,8 +183,9 @@ def test_cancellation_reaches_the_function_and_nothing_follows(executor, tmp_pat
 
 
 def test_step_timeout(executor):
+    # Under Ray, the later test that needs both nodes shows that the sleeper gave its CPU back.
     with pytest.raises(RunError, match="step_timeout"):
-        Flow("sleep", {"sleep": lambda: time.sleep(5)}).run(executor=executor, step_timeout=0.3)
+        Flow("sleep", {"sleep": lambda: time.sleep(600)}).run(executor=executor, step_timeout=0.5)
 
 
 def test_resume(executor, tmp_path):
@@ -196,7 +197,8 @@ def test_resume(executor, tmp_path):
 
     def second(point, context: Context):
         record(log, context.key)
-        assert not broken.exists()
+        if broken.exists():
+            raise OSError
         return point.x
 
     flow = Flow("first -> second", [first, second])
