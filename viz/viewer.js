@@ -218,7 +218,9 @@ function setUpGraph(pane, svg) {
     const box = Object.assign(byId(id), { role: "button", tabIndex: 0 });
     box.ariaLabel = box.querySelector("title").textContent;
     box.onclick = () => drag?.moved || openBox(id);
-    box.onkeydown = (event) => ["Enter", " "].includes(event.key) && openBox(id);
+    box.onkeydown = (event) => {
+      if (event.key === "Enter" || event.key === " ") openBox(id);
+    };
   }
   pane.onpointerdown = (event) => (drag = { x: event.clientX, y: event.clientY, moved: false });
   pane.onpointermove = (event) => {

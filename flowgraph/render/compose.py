@@ -168,7 +168,7 @@ class _Composer:
             for box in drawn.first:
                 self._join(choice, box, label=arm.title)
                 self.arrows[-1].critical = box.critical
-        return whole
+        return whole._replace(last=[box for box in whole.last if box.status != "skipped"] or whole.last)
 
     def _loop(self, part: Part, inside: Inside, arms: list[Arm]) -> _Drawn:
         drawn = self._side_by_side(arms)

@@ -32,7 +32,9 @@ class DrawableFlow(Drawable):
 class DrawableRun(Drawable):
     """All of it comes from `trace`, so that a stored run is seen just as a fresh one is."""
 
-    trace: Trace
+    @property
+    def trace(self) -> Trace:
+        raise NotImplementedError
 
     def _picture(self, fold: bool, direction: str, waits: bool) -> "Picture":
         from flowgraph.render.run_picture import run_picture
@@ -64,4 +66,8 @@ class TracedRun(DrawableRun):
     """A run known only by its trace, as `Store.trace` gives it."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+        self._trace = trace
+
+    @property
+    def trace(self) -> Trace:
+        return self._trace

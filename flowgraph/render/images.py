@@ -38,6 +38,8 @@ def _laid_out(source: str, file_type: str) -> bytes:
         done = subprocess.run(_command(file_type), input=source.encode(), capture_output=True, timeout=_LAYOUT_SECONDS)
     except subprocess.TimeoutExpired:
         raise DrawError(f"Graphviz found no layout in {_LAYOUT_SECONDS} s. A folded diagram is quicker.") from None
+    except OSError as error:
+        raise DrawError(f"Graphviz cannot be started: {error}") from error
     if not done.stdout:
         raise DrawError(f"Graphviz failed with status {done.returncode}: {done.stderr.decode(errors='replace')[-500:]}")
     return done.stdout

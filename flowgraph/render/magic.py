@@ -40,12 +40,11 @@ def _steps(variables: Mapping[str, Any], wanted: set[str], hidden: Mapping[str, 
     """A step goes by its variable, or else by its own name. Agents that the cell does not use serve as suggestions."""
     own = {name: value for name, value in variables.items() if name[0] != "_" and hidden.get(name) is not value}
     steps = {canonical(name): value for name, value in own.items() if canonical(name) in wanted and _is_step(value)}
-    by_variable = set(steps)
     listed = [part for value in own.values() if isinstance(value, list | tuple) for part in value[:1000]]
-    for value in (*own.values(), *listed):
-        if isinstance(value, Agent | Approval) and (name := step_name(value)) not in by_variable:
-            if steps.setdefault(name, value) is not value and name in wanted:
-                raise UsageError(f"Two steps in the notebook are named '{name}'. Use the name of a variable.")
+    named = [(step_name(value), value) for value in (*own.values(), *listed) if isinstance(value, Agent | Approval)]
+    for name, value in [(name, value) for name, value in named if name not in steps]:
+        if steps.setdefault(name, value) is not value and name in wanted:
+            raise UsageError(f"Two steps in the notebook are named '{name}'. Use the name of a variable.")
     return steps
 
 

@@ -35,9 +35,9 @@ def live_display() -> Iterator[Callable[[Snapshot, bool], None] | None]:
         return
     display = _Display(console)
     with ExitStack() as stack:
-        stack.enter_context(redirect_stderr(_Shared(sys.stderr, display)))  # type: ignore[type-var]
+        stack.enter_context(redirect_stderr(_Shared(sys.stderr, display)))
         if sys.stdout and sys.stdout.isatty():
-            stack.enter_context(redirect_stdout(_Shared(sys.stdout, display)))  # type: ignore[type-var]
+            stack.enter_context(redirect_stdout(_Shared(sys.stdout, display)))
         yield display.show
 
 

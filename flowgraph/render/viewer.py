@@ -64,7 +64,7 @@ class _Data:
             depth = 0 if owner is None else steps[owner]["depth"] + 1
             steps.append(self._step(step, usage) | {"depth": depth, "critical": number in critical})
         parts = [("Error", "error", "failed"), ("Task", "task", ""), ("Output", "output", ""), ("Flow", "flow", "")]
-        sections = [self._section(title, trace[key], tone) for title, key, tone in parts if key in trace]
+        sections = [self._section(title, trace[key], tone) for title, key, tone in parts if trace.get(key) is not None]
         run = {"name": "The run", "kind": one_line(trace["run_id"]), "status": trace["status"], "sections": sections}
         return {
             "run": run | {"facts": [], "related": [], "totals": " · ".join(run_totals(trace))},

@@ -1,13 +1,14 @@
 """What ran, as plain data. Results, the store, diagrams and the viewer all read this one form.
 
-    {"run_id", "status", "flow", "task", "seconds", "steps": [...], "frames": [...], "texts": [...], "links": [...]}
+    {"run_id", "status", "flow", "task", "output", "error", "seconds",
+     "steps": [...], "frames": [...], "texts": [...], "links": [...]}
 
 A frame is one run of a body: `owner` (a step's number), `path`, `status`, and where they apply `title` (the arm),
 `item`, `previous` (a frame's number) and `sources` (the frames that its item came from).
 A step has `name`, `id` (unique in its frame), `kind`, `frame`, `parents` and `status`, and where they apply `head`,
 `started`, `ended`, `cause` (the step whose end let it start), `usage` (its own), `output`, `error`, `truncated`,
-`replayed` and `log`. Steps and frames are numbered by their place in the lists, which are in written order, a block
-before its contents.
+`replayed`, `log` and `arms` (a block's choices, taken or not, each with its first step). Steps and frames are numbered
+by their place in the lists, which are in written order, a block before its contents.
 
 Prompts repeat earlier outputs, so a logged prompt is a number in `links`, each `[link before, number in texts]`.
 That keeps a trace linear in the outputs; `prompt_text` gives the text back.
@@ -23,6 +24,7 @@ import networkx as nx
 from flowgraph.runtime.usage import Usage
 
 if TYPE_CHECKING:
+    from flowgraph.compiler.graph import Body
     from flowgraph.runtime.frame import Frame
     from flowgraph.runtime.job import Job
 
@@ -76,6 +78,8 @@ def _step(job: Job, numbers: dict[Job | Frame | None, int], zero: float) -> dict
         step["cause"] = numbers[job.cause]
     if node.step.head:
         step["head"] = node.step.head
+    if len(node.step.arms) > 1 and job.frames:
+        step["arms"] = {arm.title or arm.nodes[0].name: _gist(arm) for arm in node.step.arms}
     if status == "completed" and not node.step.exports:
         step["output"] = job.value
     if job.usage.calls:
@@ -87,6 +91,10 @@ def _step(job: Job, numbers: dict[Job | Frame | None, int], zero: float) -> dict
     if job.replayed:
         step["replayed"] = True
     return step
+
+
+def _gist(arm: Body) -> str:
+    return arm.order[0].name + " …" * (len(arm.nodes) > 1)
 
 
 def _frame(frame: Frame, numbers: dict[Job | Frame | None, int]) -> dict[str, Any]:
