@@ -84,6 +84,7 @@ class FunctionStep(Step):
                 with suppress(ValueError):  # its return type has been edited, so it runs again
                     value = self._codec.load(*record)
                     job.replayed = True
+                    journal.replay_caught_inside(job.key or b"", job)
                     return value
             args = args and (given.pop("").copy(may_share=False),)
             kwargs = {name: snapshot.copy(may_share=job.frame.item is not None) for name, snapshot in given.items()}
@@ -100,6 +101,8 @@ class FunctionStep(Step):
             raise
         if journal and job.key:
             kind, text, value = self._codec.round_trip(value)
+            if job.frames:
+                journal.keep_caught_inside(job.key, job, job.frames)
             journal.put(job.key, job.node.name, kind, text)
         return value
 

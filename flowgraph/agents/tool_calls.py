@@ -67,6 +67,7 @@ class ToolCalls:
         key = digest(identity, answer.tool and answer.tool.definition) if journal else b""
         if journal and (stored := journal.get(key)):
             answer.text, answer.error = stored
+            journal.replay_caught_inside(key, job)
         else:
             job.check_not_stopped()
             tool_call_key.set((job, identity))
@@ -74,6 +75,8 @@ class ToolCalls:
             job.replayed = False
             # A refusal is already stored, as an answer that lapses when what came before it changes.
             if journal and not refused:
+                own = (frame for frame in job.frames if frame.run.context.get(tool_call_key) == (job, identity))
+                journal.keep_caught_inside(key, job, own)
                 error = answer.error and journal.redaction.error(answer.error)
                 journal.put(key, job.node.name, "tool", json.dumps([answer.text, error]))
         await self._report(answer)

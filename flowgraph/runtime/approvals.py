@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.outcome import Interrupt, StoreError
 from flowgraph.runtime.places import place_of
-from flowgraph.runtime.texts import Texts, stored_json
+from flowgraph.runtime.texts import Texts, sealed
 from flowgraph.runtime.values import digest, plain
 from flowgraph.runtime.view import ancestry
 from flowgraph.syntax.names import canonical
@@ -60,11 +60,11 @@ def ask(job: Job, value: Any, tool: str | None = None, call: str = "") -> Reject
     store = journal.store
     for (answer,) in store.execute("SELECT answer FROM approvals WHERE run = ? AND id = ?", journal.number, request_id):
         if answer is not None:
-            verdict = store.loads(answer)
+            verdict = json.loads(store.unsealed(answer))
             return None if verdict["approved"] else Reject(verdict["reason"])
     request = Pending(request_id, job.node.name, value, tool, job.frame.path)
     insert = "INSERT OR REPLACE INTO approvals VALUES (?, ?, ?, 1, NULL)"
-    store.execute(insert, journal.number, request_id, journal.texts.pack(stored_json(request.to_dict())))
+    store.execute(insert, journal.number, request_id, sealed(journal.texts.pack_fields(request.to_dict())))
     for run in job.run.sharing_journal():
         run.pending[request_id] = request
     raise Interrupt("paused")
@@ -83,7 +83,7 @@ def pending_in(store: Store, run: StoredRun) -> list[Pending]:
 def _requests(store: Store, run: StoredRun, where: str) -> list[tuple[Pending, str | None]]:
     texts = Texts(store, run.number)
     rows = store.execute(f"SELECT request, answer FROM approvals WHERE run = ? AND {where} ORDER BY rowid", run.number)
-    requests = [(texts.loads(packed), answer) for packed, answer in rows]
+    requests = [(texts.loads(store.unsealed(packed)), answer and store.unsealed(answer)) for packed, answer in rows]
     return [(Pending(**request | {"path": tuple(request["path"])}), answer) for request, answer in requests]
 
 
@@ -114,7 +114,7 @@ def record_answers(store: Store, run: StoredRun, answers: Mapping[str, Any]) -> 
     with store.transaction():
         for request_id, verdict in verdicts.items():
             update = "UPDATE approvals SET answer = ?, pending = 0 WHERE run = ? AND id = ?"
-            store.execute(update, verdict, run.number, request_id)
+            store.execute(update, sealed(verdict), run.number, request_id)
 
 
 def _names(request: Pending) -> list[str]:

@@ -24,11 +24,11 @@ def attach_store(run: Run, flow: str, batch: str | None, answers: Mapping[str, A
     if options.store:
         store = run.exits.enter_context(Store.open(options.store))
         run.exits.enter_context(store.claim(run.id))
-        redaction = Redaction(run.keys)
-        settings, withheld = _settings(options, redaction)
-        withheld += ["deps"] * (run.deps is not None)
-        answer = (lambda: record_answers(store, store.run(run.id), answers)) if answers else None
-        journal = Journal(store, run.id, root.task, flow, settings, batch, withheld, redaction, answer)
+        journal = Journal(store, run.id, root.task, run.keys)
+        if answers:
+            record_answers(store, store.run(run.id), answers)
+        settings, withheld = _settings(options, journal.redaction)
+        journal.begin(flow, settings, withheld + ["deps"] * (run.deps is not None), batch)
         if options.retry_failed:
             journal.forget_failures()
         run.journal, batch = journal, journal.batch

@@ -35,9 +35,7 @@ CREATE TABLE approvals (
     run INTEGER NOT NULL, id TEXT NOT NULL, request TEXT NOT NULL, pending INTEGER NOT NULL, answer TEXT,
     PRIMARY KEY (run, id)
 );
-CREATE TABLE endings (
-    run INTEGER PRIMARY KEY, summary TEXT NOT NULL, output TEXT NOT NULL, trace BLOB NOT NULL, used TEXT NOT NULL
-);
+CREATE TABLE endings (run INTEGER PRIMARY KEY, summary TEXT NOT NULL, trace BLOB NOT NULL, used TEXT NOT NULL);
 CREATE TABLE texts (run INTEGER NOT NULL, digest TEXT NOT NULL, text TEXT NOT NULL, PRIMARY KEY (run, digest));
 CREATE TABLE replies (key BLOB PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL, created REAL NOT NULL);
 PRAGMA application_id = {_APPLICATION_ID};

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.codec import Codec, obstacle_in
@@ -14,7 +14,8 @@ from flowgraph.runtime.outcome import FailedInside, Failure, StoreError
 from flowgraph.runtime.places import place_of
 from flowgraph.runtime.redaction import Redaction
 from flowgraph.runtime.snapshots import Snapshots
-from flowgraph.runtime.texts import Texts, stored_json
+from flowgraph.runtime.texts import Texts, sealed, stored_json
+from flowgraph.runtime.usage import Usage
 from flowgraph.runtime.values import brief, digest
 
 if TYPE_CHECKING:
@@ -23,34 +24,26 @@ if TYPE_CHECKING:
     from flowgraph.runtime.store import Store
 
 Record = tuple[str, str]  # kind and JSON text
+_CAUGHT = b"!"
 
 
 class Journal:
-    def __init__(
-        self,
-        store: Store,
-        run_id: str,
-        task: Any,
-        flow: str,
-        settings: dict[str, Any],
-        batch: str | None,
-        withheld: Sequence[str] = (),
-        redaction: Redaction | None = None,
-        before_writing: Callable[[], None] | None = None,
-    ) -> None:
-        """Read what the run has so far, or begin it. The caller holds the run's claim.
+    number: int
+    batch: str | None
+    texts: Texts
 
-        `withheld` names the options that the run has and that cannot be stored.
-        """
+    def __init__(self, store: Store, run_id: str, task: Any, keys: set[str]) -> None:
+        """Read what the run has so far, and write nothing yet. The caller holds the run's claim."""
         self.store = store
-        self.redaction = redaction or Redaction(set())
+        self.redaction = Redaction(keys)
         self.snapshots = Snapshots()
+        self._id = run_id
         self._records: dict[bytes, Record] = {}
-        self._used = int.from_bytes(digest(flow, settings.get("targets")))  # and the sum of the keys that it meets
+        self._used = 0  # the sum of the keys that the run has met, which changes with any edit that matters
         self._changed = False
-        task_text, self.task = _as_json(task)
-        flow_text, now = json.dumps(self.redaction.text(flow)), time.time()
-        if known := next(iter(store.runs("id = ?", run_id)), None):
+        self._task_text, self.task = _as_json(task)
+        self._known = known = next(iter(store.runs("id = ?", run_id)), None)
+        if known:
             if json.dumps(known.task, sort_keys=True) != json.dumps(self.task, sort_keys=True):
                 raise StoreError(
                     f"The run '{run_id}' was started with another task: {brief(known.task)}. Use a new run_id."
@@ -58,20 +51,22 @@ class Journal:
             self.number, self.task, self.batch = known.number, known.task, known.batch
             self.texts = Texts(store, self.number)
             self._load()
-            settings = settings | {"origin": settings.get("origin") or known.settings.get("origin")}
+
+    def begin(self, flow: str, settings: dict[str, Any], withheld: list[str], batch: str | None) -> None:
+        """Mark the run as running. `withheld` names the options that it has and that cannot be stored."""
+        store, known, now = self.store, self._known, time.time()
+        self._used += int.from_bytes(digest(flow, settings["targets"]))
+        if known:
+            settings = settings | {"origin": settings["origin"] or known.settings["origin"]}
             withheld = sorted({*withheld, *{"deps"}.intersection(known.withheld)})
-        if before_writing:
-            before_writing()
-        self._had_deps = "deps" in withheld
-        self._was_completed = known is not None and known.status == "completed"
-        described = (flow_text, json.dumps(settings), json.dumps(withheld), now)
+        described = [sealed(stored_json(part)) for part in (self.redaction.text(flow), settings, withheld)]
         if known:
             update = "UPDATE runs SET flow = ?, settings = ?, withheld = ?, updated = ?, status = 'running'"
-            store.execute(f"{update} WHERE number = ?", *described, self.number)
+            store.execute(f"{update} WHERE number = ?", *described, now, self.number)
         else:
-            insert = "INSERT INTO runs (flow, settings, withheld, updated, created, id, batch, task, status)"
-            values = "VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'running') RETURNING number"
-            self.number = store.execute(f"{insert} {values}", *described, now, run_id, batch, task_text)[0][0]
+            insert = "INSERT INTO runs (flow, settings, withheld, task, id, batch, created, updated, status)"
+            values = (*described, sealed(self._task_text), self._id, batch, now, now)
+            ((self.number,),) = store.execute(f"{insert} VALUES ({'?, ' * 8}'running') RETURNING number", *values)
             self.batch, self.texts = batch, Texts(store, self.number)
 
     def _load(self) -> None:
@@ -84,7 +79,7 @@ class Journal:
 
     def require_deps(self, job: Job) -> None:
         """For a call that takes `Context`. Without this its failure could be stored for good."""
-        if self._had_deps and job.run.deps is None:
+        if job.run.deps is None and self._known and "deps" in self._known.withheld:
             raise StoreError("The run had deps, which are never stored. Pass them again.")
 
     def begin_step(self, job: Job, definition: Any, received: Any) -> Record | None:
@@ -96,9 +91,7 @@ class Journal:
         if not _is_caught(job.frame):
             return None
         job.replayed = True
-        stored, here = json.loads(record[1]), job.blame(Exception())
-        item = stored.get("item", here.item)
-        raise FailedInside(Failure(stored["step"], item, stored["error"], (*here.path, *stored["path"])))
+        raise FailedInside(_failure_at(job, json.loads(record[1])))
 
     def _record(self, key: bytes) -> Record | None:
         self._used += int.from_bytes(key)
@@ -117,15 +110,28 @@ class Journal:
         name = step if step.isascii() else step.encode(errors="replace").decode()
         self.store.execute(insert, self.number, key, name, kind, packed, checksum(key, kind, packed))
 
-    def keep_failure(self, key: bytes, failure: Failure, job: Job | None = None) -> None:
-        if self._records.get(key, ("",))[0] == "failure" and (job is None or job.replayed):
-            return
+    def keep_failure(self, key: bytes, failure: Failure, job: Job) -> None:
+        if not (job.replayed and self._records.get(key, ("",))[0] == "failure"):
+            self.put(key, failure.step, "failure", stored_json(self._described(failure, job)))
+
+    def _described(self, failure: Failure, job: Job) -> dict[str, Any]:
         # Items move when their list is edited, so the path is kept from the job down.
-        below = failure.path[len(job.frame.path) :] if job else ()
-        record = {"step": failure.step, "error": self.redaction.error(failure.error), "path": below}
-        if job and failure.item is not job.blame(Exception()).item:
-            record["item"] = failure.item
-        self.put(key, failure.step, "failure", stored_json(record))
+        path = failure.path[len(job.frame.path) :]
+        item = {} if failure.item is job.blame(Exception()).item else {"item": failure.item}
+        return {"step": failure.step, "error": self.redaction.error(failure.error), "path": path, **item}
+
+    def keep_caught_inside(self, key: bytes, job: Job, frames: Iterable[Frame]) -> None:
+        """A call that is replayed starts no runs, so what those of `frames` caught is kept beside its record."""
+        runs = (frame.run for frame in frames if frame.run.journal is self)
+        caught = [self._described(failure, job) for run in runs for failure in run.caught]
+        if caught or key + _CAUGHT in self._records:
+            self.put(key + _CAUGHT, job.node.name, "caught", stored_json(caught))
+
+    def replay_caught_inside(self, key: bytes, job: Job) -> None:
+        if record := self._records.get(key + _CAUGHT):
+            caught = [_failure_at(job, described) for described in self.texts.loads(record[1])]
+            for run in job.run.outward():
+                run.caught += caught
 
     def forget_failures(self) -> None:
         self.store.execute("DELETE FROM records WHERE run = ? AND kind = 'failure'", self.number)
@@ -134,20 +140,21 @@ class Journal:
     def finish(self, status: str, pending: list[str], ending: Callable[[], tuple[Any, Any]]) -> None:
         """Write how the run ended. A pure replay of a completed run keeps the trace that has its real times."""
         store, number, used = self.store, self.number, f"{self._used:x}"
-        unchanged = self._was_completed and status == "completed" and not self._changed
+        unchanged = self._known and self._known.status == status == "completed" and not self._changed
         row = None
         if not (unchanged and store.execute("SELECT 1 FROM endings WHERE run = ? AND used = ?", number, used)):
             summary, trace = map(self.redaction.report, ending())
-            packed = zlib.compress(self.texts.pack_trace(trace).encode(), 1)
-            summary_text = stored_json(summary | {"output": None})
-            row = (number, self.texts.pack(summary_text), self.texts.pack(stored_json(summary["output"])), packed, used)
+            earlier = self._known.summary.get("total_usage") if self._known else None
+            total = sum(map(Usage.from_dict, filter(None, (earlier, summary["usage"]))), Usage())
+            summary_text = sealed(self.texts.pack_fields(summary | {"total_usage": total.to_dict()}))
+            row = (number, summary_text, zlib.compress(self.texts.pack_trace(trace).encode(), 1), used)
         with store.transaction():
             store.execute("UPDATE runs SET status = ?, updated = ? WHERE number = ?", status, time.time(), number)
             if status not in ("failed", "cancelled"):  # those may not have got as far as a request that still stands
                 stale = "UPDATE approvals SET pending = 0 WHERE run = ? AND id NOT IN (SELECT value FROM json_each(?))"
                 store.execute(stale, number, json.dumps(pending))
             if row:
-                store.execute("INSERT OR REPLACE INTO endings VALUES (?, ?, ?, ?, ?)", *row)
+                store.execute("INSERT OR REPLACE INTO endings VALUES (?, ?, ?, ?)", *row)
 
 
 def _as_json(task: Any) -> tuple[str, Any]:
@@ -155,6 +162,12 @@ def _as_json(task: Any) -> tuple[str, Any]:
         return Codec(Any).round_trip(task)[1:]
     except StoreError:
         raise StoreError(f"A stored run's task must be JSON, but {obstacle_in(task)}.") from None
+
+
+def _failure_at(job: Job, described: dict[str, Any]) -> Failure:
+    here = job.blame(Exception())
+    item = described.get("item", here.item)
+    return Failure(described["step"], item, described["error"], (*here.path, *described["path"]))
 
 
 def _is_caught(frame: Frame) -> bool:

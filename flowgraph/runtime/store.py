@@ -20,11 +20,11 @@ from filelock import FileLock, Timeout
 from flowgraph.runtime.database import connect, locks_folder, reporting, store_error
 from flowgraph.runtime.options import StorePath
 from flowgraph.runtime.outcome import StoreError
-from flowgraph.runtime.texts import Texts
+from flowgraph.runtime.texts import Texts, sealed
 from flowgraph.runtime.values import digest
 from flowgraph.syntax import nearest
 
-_RUN_COLUMNS = "number, id, batch, status, created, updated, flow, task, settings, withheld, summary, output"
+_RUN_COLUMNS = "number, id, batch, status, created, updated, flow, task, settings, withheld, summary"
 _GLANCE_SECONDS = 0.25  # `is_live` holds a run for a moment, which must not look like running it
 
 
@@ -41,7 +41,10 @@ class RunIsLive(StoreError):
 
 @dataclass(frozen=True, slots=True)
 class StoredRun:
-    """`summary` is `Result.to_dict()` as of the run's last ending, and empty if it has had none."""
+    """`summary` is `Result.to_dict()` as of the run's last ending, and empty if it has had none.
+
+    Its `total_usage` adds up the `usage` of all the endings.
+    """
 
     number: int
     id: str
@@ -173,9 +176,8 @@ class Store:
         return list(map(self._stored_run, self.execute(query, *values)))
 
     def _stored_run(self, row: Any) -> StoredRun:
-        texts, (summary, output) = Texts(self, row[0]), row[10:]
-        ending = {} if summary is None else texts.loads(summary) | {"output": texts.loads(output)}
-        return StoredRun(*[*row[:6], *map(self.loads, row[6:10]), ending])
+        summary = {} if row[10] is None else Texts(self, row[0]).loads(self.unsealed(row[10]))
+        return StoredRun(*[*row[:6], *map(json.loads, map(self.unsealed, row[6:10])), summary])
 
     def run(self, run_id: str) -> StoredRun:
         if found := self.runs("id = ?", run_id):
@@ -193,7 +195,7 @@ class Store:
         for (packed,) in self.execute("SELECT trace FROM endings WHERE run = ?", run.number):
             try:
                 return Texts(self, run.number).unpack_trace(zlib.decompress(packed).decode())
-            except zlib.error as error:
+            except (zlib.error, TypeError) as error:
                 raise self.damaged() from error
         return None
 
@@ -211,21 +213,13 @@ class Store:
         self.execute("DELETE FROM replies WHERE created < ?", before)
         return pruned
 
-    def cached_reply(self, key: bytes) -> Any:
-        from flowgraph.runtime.cache import Cache
+    def unsealed(self, column: Any) -> str:
+        if not isinstance(column, str) or sealed(column[:-9]) != column:
+            raise self.damaged()
+        return column[:-9]
 
-        return Cache(self, "").cached_reply(key)
-
-    def cache_reply(self, key: bytes, reply: Any) -> None:
-        from flowgraph.runtime.cache import Cache
-
-        Cache(self, "").cache_reply(key, reply)
-
-    def loads(self, text: str | bytes) -> Any:
-        try:
-            return json.loads(text)
-        except (TypeError, ValueError) as error:
-            raise self.damaged() from error
+    def loads(self, text: str) -> Any:
+        return json.loads(text)
 
     def damaged(self) -> StoreError:
         return StoreError(f"The store {self.path} is damaged: a record is not as it was written.")

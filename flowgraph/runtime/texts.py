@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import zlib
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.values import plain
@@ -30,6 +31,11 @@ def stored_json(value: Any) -> str:
         return _encode(value)
     except TypeError:  # keys that are not text
         return _encode(plain(value))
+
+
+def sealed(text: str) -> str:
+    """JSON followed by its checksum, for a column that has no other. `Store.unsealed` checks it."""
+    return f"{text} {zlib.crc32(text.encode()):08x}"
 
 
 class Texts:
@@ -59,21 +65,30 @@ class Texts:
             self._written.add(name)
         return f"§{name}"
 
+    def pack_fields(self, fields: dict[str, Any]) -> str:
+        """Each field by itself, so that a long one is found among the records' texts."""
+
+        def packed(name: str) -> str:
+            if name == "pending":
+                return f"[{','.join(map(self.pack_fields, fields[name]))}]"
+            return self.pack(stored_json(fields[name]))
+
+        return "{" + ",".join(f'"{name}":{packed(name)}' for name in fields) + "}"
+
     def pack_trace(self, trace: dict[str, Any]) -> str:
-        """Outputs that are not text are set apart by step number, so that a long one is found among the records'."""
-        steps, outputs = list(trace["steps"]), []
+        """The task, and by step number the outputs that are not text, are set apart as the records have them."""
+        steps, outputs = list(trace["steps"]), {}
         for number, step in enumerate(steps):
             if not isinstance(step.get("output"), str | int | float | None):
-                outputs.append(f'"{number}":{self.pack(stored_json(step["output"]))}')
-                steps[number] = step | {"output": None}
-        return f"[{self._with_short_strings(stored_json(trace | {'steps': steps}))},{{{','.join(outputs)}}}]"
+                outputs[str(number)], steps[number] = step["output"], step | {"output": None}
+        rest = self._with_short_strings(stored_json(trace | {"task": None, "steps": steps}))
+        return f"[{rest},{self.pack(stored_json(trace['task']))},{self.pack_fields(outputs)}]"
 
     def unpack_trace(self, packed: str) -> dict[str, Any]:
-        trace: dict[str, Any]
-        trace, outputs = self.loads(packed)
+        trace, task, outputs = self.loads(packed)
         for number, output in outputs.items():
             trace["steps"][int(number)]["output"] = output
-        return trace
+        return {**trace, "task": task}
 
     def check(self, packed: str) -> None:
         """Read the texts that it needs, and raise if one is not as it was written."""
@@ -91,7 +106,5 @@ class Texts:
         self.check(packed)
         return _REFERENCE.sub(lambda found: self.unpack(self._read[found[1]]), packed)
 
-    def loads(self, packed: Any) -> Any:
-        if not isinstance(packed, str):
-            raise self._store.damaged()
-        return self._store.loads(self.unpack(packed))
+    def loads(self, packed: str) -> Any:
+        return json.loads(self.unpack(packed))
