@@ -11,6 +11,7 @@ For the real server, put `from provider import served_model` in a conftest.py; t
 """
 
 import json
+import os
 import re
 import select
 import socket
@@ -29,6 +30,9 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DROP = object()  # hang up without a word
 HANG = object()  # say nothing until the client hangs up
 _USED_PORTS = set()
+
+# torch's threads wait for each other at every operation, which on a busy machine makes a small model crawl.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @dataclass
