@@ -21,12 +21,12 @@ from flowgraph.cli.running import (
     say_pending,
 )
 from flowgraph.cli.spreadsheet import Row
-from flowgraph.cli.terminal import say
+from flowgraph.cli.terminal import answer, as_json_text, say
 from flowgraph.flow import Flow
 from flowgraph.render.text import one_line
 from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.usage import Usage
-from flowgraph.runtime.values import plain
+from flowgraph.runtime.values import digest, plain
 
 
 def task_fields(flow: Flow) -> set[str]:
@@ -41,13 +41,15 @@ def run_batch(
     flow, options = invocation.load()
     rows = batch.tasks.rows(task_fields(flow))
     sound = [index for index, row in enumerate(rows) if not row.fault]
-    invocation = replace(invocation, batch=replace(batch, size=len(sound)))
+    tasks = [rows[index].task for index in sound]
+    invocation = replace(invocation, batch=replace(batch, size=len(tasks), edition=digest(tasks).hex()))
     for source in (batch.tasks.path, invocation.file):
         if batch.output and os.path.exists(batch.output) and os.path.exists(source):  # noqa: SIM102
             if os.path.samefile(batch.output, source):
                 raise InputError(f"The results would overwrite {source}. Give -o another name.")
     written = ResultsFile(batch.output)
     usages: list[Usage] = []
+    asked: set[tuple[str, str]] = set()
 
     def on_result(number: int, result: RunResult) -> None:
         if not (result.status == "paused" and manner.asks):  # an answer may yet change it
@@ -61,17 +63,19 @@ def run_batch(
             for index, row in enumerate(rows):
                 if row.fault:
                     written.add(index, _record(row, None))
-            tasks = [rows[index].task for index in sound]
             results = flow.map(
                 tasks, on_result=on_result, **less_spent(options, usages), **invocation.storing, **this_time
             )
             usages += [result.usage for result in results]
             paused = [result for result in results if result.status == "paused" and manner.asks]
-            if not (answers := {r.run_id: given for r in paused if (given := ask_about(r.pending))}):
+            if not (answers := {r.run_id: given for r in paused if (given := ask_about(r, asked))}):
                 break
         for index, result in zip(sound, results, strict=True):
             if result.status == "paused":
                 written.add(index, _record(rows[index], result))
+    if manner.as_json and batch.output:  # without a file, the results are the JSON
+        counts = Counter([*(result.status for result in results), *("invalid" for row in rows if row.fault)])
+        answer(as_json_text({"run_id": invocation.run_id, "tasks": counts, "usage": sum(usages, Usage()).to_dict()}))
     return _conclude(invocation, batch, rows, dict(zip(sound, results, strict=True)), manner)
 
 

@@ -64,7 +64,7 @@ def _run_options(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("image"):
         options["images"] = [os.path.abspath(image) if os.path.exists(image) else image for image in given["image"]]
     Options.of(options)
-    return {name: value for name, value in options.items() if value != float("inf")}
+    return {name: None if value == float("inf") else value for name, value in options.items()}
 
 
 @app.command()

@@ -54,6 +54,7 @@ class Document:
         self.text = text
         self.name = name
         self._mistakes: dict[str, int] = {}
+        self._complaints = 0  # an alias repeats a mistake, which is listed once
         self._anchors: dict[str, _Part] = {}
         self._root = self._parse()
         self.value = self._root.value
@@ -68,7 +69,8 @@ class Document:
 
     def complain(self, message: str, offset: int, suggestion: str | None = None, upto: int | None = None) -> None:
         self._mistakes.setdefault(self.describe(message, offset, suggestion, upto), offset)
-        if len(self._mistakes) >= _MOST_REPORTED:
+        self._complaints += 1
+        if self._complaints >= _MOST_REPORTED:
             self.check()
 
     def include(self, error: InputError, offset: int) -> None:
@@ -114,6 +116,12 @@ class Document:
         part = self._find(route)
         return part.style != "|" and self.text[part.start : part.end].strip().count("\n") > (part.style == ">")
 
+    def cut_by_hash(self, *route: str | int) -> int | None:
+        """Where a text without quotes ends at what looks like a part of it, as in `Fix issue #3`."""
+        part = self._find(route)
+        found = re.compile(r" #[^\s#]").match(self.text, part.end) if isinstance(part.value, Bare) else None
+        return found.start() + 1 if found else None
+
     def _find(self, route: Route) -> _Part:
         part = self._root
         for key in route:
@@ -144,6 +152,8 @@ class Document:
 
     def _not_yaml(self, error: yaml.MarkedYAMLError) -> InputError:
         mark, problem = error.problem_mark, error.problem or ""
+        if "nesting depth" in problem:  # the parser reads ahead, so it may meet its own limit first
+            return self._fatal(limits.past("nesting", "The file is nested too deeply"), mark.index if mark else 0)
         if error.context_mark and ("end of" in problem or "expected ':'" in problem):
             mark = error.context_mark
         offset = min(mark.index if mark else 0, len(self.text))

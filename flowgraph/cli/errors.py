@@ -16,6 +16,8 @@ def using(path: Path | str, verb: str) -> Iterator[None]:
     """Word the system's complaints about a file that the user named."""
     try:
         yield
+    except BrokenPipeError:  # the reader has had enough, and typer ends quietly
+        raise
     except OSError as error:
         raise InputError(f"Cannot {verb} {path}: {error.strerror or error}.") from error
 

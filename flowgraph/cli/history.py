@@ -30,10 +30,21 @@ def seconds_in(age: str) -> float:
 
 def find_runs(store: Store, name: str) -> list[StoredRun]:
     """The run of that id, or a batch's runs, oldest first. `last` is the one most recently worked on."""
+    return _current(_all_runs(store, name))
+
+
+def _all_runs(store: Store, name: str) -> list[StoredRun]:
     found = store.runs("id = ?", name) or store.runs("batch = ?", name)[::-1]
     if not found and name == "last" and (newest := newest_names(store, 1)):
-        return find_runs(store, newest[0])
+        return _all_runs(store, newest[0])
     return found or [store.run(name)]  # which words the error
+
+
+def _current(runs: list[StoredRun]) -> list[StoredRun]:
+    """Without the rows that have since been taken out of a batch's file, or mended."""
+    editions = [((latest_origin([run]) or {}).get("batch") or {}).get("edition") for run in runs]
+    latest = editions[max(range(len(runs)), key=lambda number: runs[number].updated)]
+    return [run for run, edition in zip(runs, editions, strict=True) if edition == latest]
 
 
 def is_batch(runs: Sequence[StoredRun], name: str) -> bool:
@@ -52,7 +63,7 @@ def latest_origin(runs: Sequence[StoredRun]) -> dict[str, Any] | None:
 
 def overview(store: Store, name: str) -> dict[str, Any]:
     """A run or a batch as JSON values."""
-    runs = find_runs(store, name)
+    runs = _current(paid_for := _all_runs(store, name))
     first, origin, batch = runs[0], latest_origin(runs), is_batch(runs, name)
     run_id = (first.batch if batch else None) or first.id
     counts = Counter(_status(store, run) for run in runs)
@@ -62,7 +73,7 @@ def overview(store: Store, name: str) -> dict[str, Any]:
         "updated": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(max(run.updated for run in runs))),
         "flow": first.flow,
         "file": origin and origin["file"],
-        "usage": sum((_usage(run) for run in runs), Usage()).to_dict(),
+        "usage": sum((_usage(run) for run in paid_for), Usage()).to_dict(),
     }
     if not batch:
         return described | {"task": first.task}
@@ -77,7 +88,7 @@ def _status(store: Store, run: StoredRun) -> str:
 
 
 def _usage(run: StoredRun) -> Usage:
-    counts = run.summary.get("total_usage") or run.summary.get("usage")
+    counts = run.summary.get("total_usage")
     return Usage.from_dict(counts) if counts else Usage()
 
 

@@ -1,5 +1,6 @@
 """What a run was asked to do. It is stored as the run's origin, from which `resume` builds the flow again."""
 
+import math
 import os
 import shlex
 import sys
@@ -23,6 +24,7 @@ class Batch:
     tasks: TaskFile
     output: str | None = None
     size: int = 0
+    edition: str = ""  # tells the tasks of the file as it is now from those that were taken out of it
 
 
 @dataclass(frozen=True)
@@ -95,5 +97,5 @@ def command(verb: str, run_id: str, store: str | None, *more: str) -> str:
 def less_spent(options: dict[str, Any], usages: Sequence[Usage]) -> dict[str, Any]:
     """One command has one budget, however often it carries a run on after an approval."""
     spent = sum(usages, Usage())
-    used = {"max_calls": spent.calls, "max_cost": options.get("max_cost", 0) if spent.cost is None else spent.cost}
-    return options | {name: max(options[name] - amount, 0) for name, amount in used.items() if name in options}
+    used = {"max_calls": spent.calls, "max_cost": math.inf if spent.cost is None else spent.cost}
+    return options | {name: max(options[name] - amount, 0) for name, amount in used.items() if options.get(name)}

@@ -41,6 +41,7 @@ class Manner:
 def run_task(invocation: Invocation, task: Any, manner: Manner, answers: Answers | None = None) -> int:
     flow, options = invocation.load()
     usages: list[Usage] = []
+    asked: set[tuple[str, str]] = set()
     with carrying_on(invocation):
         while True:
             if answers:
@@ -53,7 +54,7 @@ def run_task(invocation: Invocation, task: Any, manner: Manner, answers: Answers
             except RunError as error:
                 result = error.result
             usages.append(result.usage)
-            if not (result.status == "paused" and manner.asks and (answers := ask_about(result.pending))):
+            if not (result.status == "paused" and manner.asks and (answers := ask_about(result, asked))):
                 break
     if manner.as_json:
         terminal.answer(terminal.as_json_text(result.to_dict() | {"usage": sum(usages, Usage()).to_dict()}))
@@ -85,7 +86,10 @@ def _has_begun(invocation: Invocation) -> bool:
         return False
 
 
-def ask_about(requests: Sequence[Pending]) -> Answers:
+def ask_about(result: RunResult, asked: set[tuple[str, str]]) -> Answers:
+    """What was left for later is in `asked`, and is not brought up again."""
+    requests = [request for request in result.pending if (result.run_id, request.id) not in asked]
+    asked.update((result.run_id, request.id) for request in requests)
     return {request.id: verdict for request in requests if (verdict := terminal.ask(request)) is not None}
 
 

@@ -217,6 +217,8 @@ def _report(document: Document, fault: ErrorDetails) -> None:
         near = _meant(route)
         if name != name.strip():
             message, near = "This line is indented with no-break spaces. Use plain spaces.", None
+        elif fault["input"] is None and not near:
+            message = f"There is no setting '{name}'. Between braces, text that holds a comma goes in quotes."
         else:
             known = "" if near else f" The settings here are {', '.join(_known_beside(route))}."
             message = f"There is no setting '{name}'.{known}"

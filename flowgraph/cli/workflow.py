@@ -75,8 +75,8 @@ class _Builder:
         self._loader, self._document, self._path = loader, document, path
         self._folder = Path(os.path.realpath(path)).parent
         self._settings, self._dropped = read_settings(document)
-        self._is_nested = inherited is not None
-        self._defaults = _with_defaults(self._model_settings(self._settings, ()), inherited or {})
+        self._inherited = inherited
+        self._defaults = self._model_settings(self._settings, ())
         self._routes: dict[str, Route] = {}
         self._made: dict[str, Any] = {}
         self._making: list[str] = []
@@ -89,7 +89,7 @@ class _Builder:
                 document.complain(f"Two steps are named '{route[1]}'.", document.key_span(*route)[0])
         steps = {name: self._named(name) for name in self._routes}
         try:
-            if any(len(route) == 1 and nearest(str(route[0]), ["agents", "steps"]) for route in self._dropped):
+            if any(len(route) == 1 and _may_hold_steps(str(route[0])) for route in self._dropped):
                 parse(settings.flow)  # with a whole section unread, every name would be reported
                 document.check()
             flow = Flow(settings.flow, steps, name=settings.name or self._path.stem, description=settings.description)
@@ -103,7 +103,7 @@ class _Builder:
                 near = nearest(target, flow.body.exports)
                 document.complain(f"'{target}' is not in the flow.", document.offset("run", "targets", number), near)
         document.check()
-        if run_options and self._is_nested:
+        if run_options and self._inherited is not None:
             self._warn("This file runs under the options of the one that uses it.", document.key_span("run")[0])
         for warning in flow.warnings[:50]:
             self._warn(warning.message, self._offset_in_flow(warning))
@@ -113,12 +113,13 @@ class _Builder:
         self._loader.warnings.append(self._document.describe(f"warning: {message}", offset))
 
     @contextmanager
-    def _at(self, *route: str | int) -> Iterator[None]:
+    def _at(self, *route: str | int, shown: bool = True) -> Iterator[None]:
         """Report what goes wrong at that place, and go on."""
         try:
             yield
         except (ValueError, TypeError) as error:
-            self._document.complain(str(error), self._document.offset(*route))
+            offset = self._document.offset(*route)
+            self._document.complain(str(error), offset, upto=None if shown else offset)
 
     def _offset_in_flow(self, error: FlowError) -> int:
         before = re.split(r"(\r\n|\r|\n)", self._settings.flow, maxsplit=error.line)[: 2 * (error.line - 1)]
@@ -171,7 +172,7 @@ class _Builder:
             if (chosen["api_key"] or "").startswith("$"):
                 raise InputError("Variables are not expanded here. To name one, write 'api_key_env: NAME'.")
         if given.api_key_env:
-            with self._at(*route, "api_key_env"):
+            with self._at(*route, "api_key_env", shown=False):
                 chosen["api_key"] = secret_in(
                     given.api_key_env, required=self._loader.runs and self._loader.needs_model_keys
                 )
@@ -190,8 +191,12 @@ class _Builder:
                 if faults := check_schema(given.output):
                     raise InputError(f"The output schema is not valid: {'; '.join(faults)}")
                 output = given.output
+        for setting in given.model_fields_set & {"system_prompt", "prompt", "description"}:
+            if cut := self._document.cut_by_hash(*route, setting):
+                message = "YAML drops the rest of this line as a comment. Put the text in quotes, or a space after '#'."
+                self._document.complain(message, cut)
         as_given = given.model_dump(exclude={"tools", "output", *ModelSettings.model_fields}, exclude_unset=True)
-        model = _with_defaults(self._model_settings(given, route), self._defaults)
+        model = self._completed(self._model_settings(given, route))
         return Agent(name, tools=tools, output=output, **as_given, **model)
 
     def _step(self, name: str, given: StepSettings, route: Route) -> Any:
@@ -259,11 +264,15 @@ class _Builder:
         return {name: value for name, value in options.items() if name in allowed}
 
     def _with_model(self, found: Any) -> Any:
-        if isinstance(found, Agent):
-            own = {name: value for name in self._defaults if (value := getattr(found, name))}
-            if not (found.model or found.base_url):
-                return found.replace(**_with_defaults(own, self._defaults))
+        """An agent from Python that names no model takes the file's."""
+        if isinstance(found, Agent) and not (found.model or found.base_url or found.api_key):
+            return found.replace(**self._completed({"rate_limit": found.rate_limit} if found.rate_limit else {}))
         return found
+
+    def _completed(self, own: dict[str, Any]) -> dict[str, Any]:
+        """Only an agent of which neither it nor its file says where it runs takes the outer file's model."""
+        merged = _with_defaults(own, self._defaults)
+        return merged if merged.keys() - {"rate_limit"} else (self._inherited or {}) | merged
 
     def _code(self, reference: str, route: Route, alternatives: str = "") -> Any:
         """What `module:name` names, or `None` where no code is imported."""
@@ -285,23 +294,33 @@ class _Builder:
         if not os.path.isfile(path):
             raise InputError(f"There is no file {path}.")
         try:
-            return self._loader.load(path, self._defaults).flow
+            return self._loader.load(path, self._completed({})).flow
         except InputError as error:
             self._document.include(error, self._document.offset(*route))
             return None
 
 
+def _may_hold_steps(key: str) -> bool:
+    return key != key.strip() or bool(nearest(key, ["agents", "steps"]))
+
+
 def _with_defaults(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """A default key goes only where it was meant to: to the default server, or else with the default model."""
-    model = own.get("model", defaults.get("model"))
-    elsewhere = model != defaults.get("model") and ("base_url" not in defaults or "://" in (model or ""))
-    elsewhere = elsewhere or own.get("base_url", defaults.get("base_url")) != defaults.get("base_url")
-    return {name: value for name, value in defaults.items() if not (elsewhere and name == "api_key")} | own
+    """A key goes only to the server that it was given for."""
+    left_out = set()
+    model, base_url = own.get("model", defaults.get("model")), own.get("base_url", defaults.get("base_url"))
+    if model != defaults.get("model"):
+        if "api_key" in own or "://" in (model or ""):
+            left_out = {"api_key", "base_url"}
+        elif "base_url" not in defaults:
+            left_out = {"api_key"}
+    if base_url != defaults.get("base_url"):
+        left_out.add("api_key")
+    return {name: value for name, value in defaults.items() if name not in left_out} | own
 
 
 def secret_in(variable: str, *, required: bool = True) -> str | None:
     if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII):  # not shown, since it may be the key itself
         raise InputError("This must be the name of an environment variable, such as MY_KEY.")
     if required and not os.environ.get(variable):
-        raise InputError(f"The environment variable {variable} is not set.")
+        raise InputError(f"The environment variable {variable if variable.isupper() else 'of that name'} is not set.")
     return os.environ.get(variable)
