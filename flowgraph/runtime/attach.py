@@ -38,7 +38,7 @@ def attach_store(run: Run, flow: str, batch: str | None, answers: Mapping[str, A
         root.place = ""
     if batch and not run.parent and (number := run.id.rpartition("-")[2]) != "1":
         sample += number  # among the equal tasks of its `map`
-    run.cache = cache and Cache(cache, sample)
+    run.cache = Cache(cache, sample) if cache else None
 
 
 def _settings(options: Options, redaction: Redaction) -> tuple[dict[str, Any], list[str]]:

@@ -6,6 +6,7 @@ import json
 import time
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.codec import Codec, obstacle_in
@@ -63,11 +64,14 @@ class Journal:
         if known:
             update = "UPDATE runs SET flow = ?, settings = ?, withheld = ?, updated = ?, status = 'running'"
             store.execute(f"{update} WHERE number = ?", *described, now, self.number)
-        else:
-            insert = "INSERT INTO runs (flow, settings, withheld, task, id, batch, created, updated, status)"
-            values = (*described, sealed(self._task_text), self._id, batch, now, now)
-            ((self.number,),) = store.execute(f"{insert} VALUES ({'?, ' * 8}'running') RETURNING number", *values)
+            return
+        insert = "INSERT INTO runs (flow, settings, withheld, id, batch, created, updated, task, status)"
+        values = "VALUES (?, ?, ?, ?, ?, ?, ?, '', 'running') RETURNING number"
+        with store.transaction():
+            ((self.number,),) = store.execute(f"{insert} {values}", *described, self._id, batch, now, now)
             self.batch, self.texts = batch, Texts(store, self.number)
+            task = sealed(self.texts.pack(self._task_text))
+            store.execute("UPDATE runs SET task = ? WHERE number = ?", task, self.number)
 
     def _load(self) -> None:
         query = "SELECT key, kind, value, checksum FROM records WHERE run = ?"
@@ -109,6 +113,19 @@ class Journal:
         insert = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)"
         name = step if step.isascii() else step.encode(errors="replace").decode()
         self.store.execute(insert, self.number, key, name, kind, packed, checksum(key, kind, packed))
+
+    def pin(self, key: bytes, job: Job, codec: Codec, value: Any) -> Any:
+        """What was read from the reply under `key` the first time, since a type may fill in a new id or the time."""
+        key = digest(key.hex(), "output")
+        with suppress(ValueError):
+            if record := self._record(key):
+                return codec.load(*record)
+        try:
+            kind, text, value = codec.round_trip(value)
+        except StoreError:
+            return value  # the reply is stored, and is read again
+        self.put(key, job.node.name, kind, text)
+        return value
 
     def keep_failure(self, key: bytes, failure: Failure, job: Job) -> None:
         if not (job.replayed and self._records.get(key, ("",))[0] == "failure"):

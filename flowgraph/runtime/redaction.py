@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,8 @@ class Redaction:
             return {name: self.settings(field) for name, field in value.items()}
         if isinstance(value, list):
             return list(map(self.settings, value))
-        return self.text(value) if isinstance(value, str) else value
+        # A path has to be found again, even if a folder in it is named like a key.
+        return self.text(value) if isinstance(value, str) and not os.path.exists(value) else value
 
     def report(self, report: dict[str, Any]) -> dict[str, Any]:
         """A copy of a result's summary or trace. Outputs, prompts and replies are the run's data, and stay whole."""

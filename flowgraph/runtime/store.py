@@ -176,8 +176,10 @@ class Store:
         return list(map(self._stored_run, self.execute(query, *values)))
 
     def _stored_run(self, row: Any) -> StoredRun:
-        summary = {} if row[10] is None else Texts(self, row[0]).loads(self.unsealed(row[10]))
-        return StoredRun(*[*row[:6], *map(json.loads, map(self.unsealed, row[6:10])), summary])
+        texts = Texts(self, row[0])
+        described = ({} if column is None else texts.loads(self.unsealed(column)) for column in row[6:])
+        fields: list[Any] = [*row[:6], *described]
+        return StoredRun(*fields)
 
     def run(self, run_id: str) -> StoredRun:
         if found := self.runs("id = ?", run_id):

@@ -46,7 +46,7 @@ class Texts:
         self._read: dict[str, str] = {}
 
     def pack(self, text: str) -> str:
-        """Commits the long texts, so call it outside a transaction that could take them back."""
+        """Writes the long texts, so this object must not outlive a transaction that takes them back."""
         return self._shortened(self._with_short_strings(text))
 
     def _with_short_strings(self, text: str) -> str:

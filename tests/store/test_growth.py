@@ -56,4 +56,4 @@ def test_a_large_value_that_is_handed_on_is_kept_once(value, store):
 
     steps = [hand_on, read, Flow("hand_on -> pass", [hand_on]), Approval("ok")]
     flow = Flow("loop(max=8) { hand_on -> flow } -> each(8) { read -> ok }", steps)
-    assert size_after(flow, value, store) < 3 * 220_000  # once as the task, and once for all the rest
+    assert size_after(flow, value, store) < 2 * 200_000

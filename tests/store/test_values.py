@@ -154,6 +154,18 @@ def test_lone_surrogates_pass_through_tasks_replies_tools_errors_and_the_trace(s
         assert opened.trace(opened.run("x"))["task"] == {"\ud800": "\udfff"}
 
 
+def test_what_an_output_type_fills_in_by_itself_is_the_same_after_a_resume(stored):
+    class Ticket(BaseModel):
+        title: str
+        id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    filed = []
+    agent = Agent(name="a", model=ScriptedModel([{"title": "Leak"}]), output=Ticket)
+    flow = Flow("a -> file", {"a": agent, "file": lambda ticket: filed.append(ticket)})
+    first, again = (flow.run("task", **stored).outputs["a"] for _ in range(2))
+    assert filed == [first] == [again]
+
+
 def test_a_record_that_no_longer_fits_the_return_type_is_made_again(stored):
     for fields in ({"a": 1}, {"a": 1, "b": 2}):
         model = create_model("Row", **dict.fromkeys(fields, int))
