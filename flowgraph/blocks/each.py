@@ -1,10 +1,10 @@
 """`each(list) { body }` runs its body for every item."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowgraph import limits
 from flowgraph.blocks.form import Block, Form
@@ -16,11 +16,18 @@ from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.frame import Frame, raise_unless_completed
 from flowgraph.runtime.items import Item, Rows
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import Interrupt, StepError
+from flowgraph.runtime.outcome import Interrupt, LimitError, StepError
 from flowgraph.runtime.places import frame_place
 from flowgraph.runtime.reading import Found, Many, find, origins_of, value_of
 from flowgraph.runtime.values import brief
 from flowgraph.syntax import ast
+
+
+class _Lot(NamedTuple):
+    """Items that are counted before they are made."""
+
+    size: int
+    items: Iterable[Item]
 
 
 class Each(Block):
@@ -93,10 +100,11 @@ class Each(Block):
     async def run(self, job: Job) -> Any:
         tell = partial(_tell_watchers, job)
         try:
-            async for items in self._arrivals(job):
-                self.admit(job, len(items))
-                for item in items:
-                    self._open(job, item, tell)
+            async for lots in self._arrivals(job):
+                await self._make_room(job, sum(lot.size for lot in lots))
+                for lot in lots:
+                    for item in lot.items:
+                        self._open(job, item, tell)
                 job.slots.grant()
             for frame in reversed(job.frames):  # the last tends to end last, which saves waking for each
                 if frame.status == "running":
@@ -105,6 +113,20 @@ class Each(Block):
             job.frames = sorted(job.frames, key=lambda frame: frame.path)
         raise_unless_completed(job.frames)
         return [frame.output if frame.status == "completed" else None for frame in job.frames]
+
+    async def _make_room(self, job: Job, count: int) -> None:
+        """Refuse what is past a limit from its size alone, since building it first could take minutes."""
+        job.check_not_stopped()
+        self.admit(job, count)
+        top, nodes = job.run.top, count * len(self.arms[0].nodes)
+        top.nodes += nodes
+        try:
+            if top.nodes > limits.nodes:
+                raise LimitError(limits.past("nodes", "The run has too many nodes"))
+            if job.frame.item:
+                await asyncio.sleep(0)  # so that the same `each` of the other items adds its share first
+        finally:
+            top.nodes -= nodes  # each frame counts its own as it starts
 
     def _open(self, job: Job, item: Item, on_end: Any) -> None:
         job.check_not_stopped()
@@ -118,7 +140,7 @@ class Each(Block):
             frame.tip = tip
         frame.start()
 
-    async def _arrivals(self, job: Job) -> AsyncIterator[list[Item]]:
+    async def _arrivals(self, job: Job) -> AsyncIterator[list[_Lot]]:
         """All the items at once, or as they leave the `each` before this one if the optimizer started it early."""
         start = Item(None, origins_of(job.frame), ())
         if self.source is None:
@@ -143,7 +165,7 @@ class Each(Block):
         if feed.status != "completed":
             raise Interrupt("cancelled")
 
-    def _items(self, found: Found, levels: int, so_far: Item, job: Job) -> Iterator[Item]:
+    def _items(self, found: Found, levels: int, so_far: Item, job: Job) -> Iterator[_Lot]:
         """Take `levels` of lists apart, fan-outs first."""
         assert self.source
         if levels and isinstance(found, Many):
@@ -153,7 +175,7 @@ class Each(Block):
         value = value_of(found, so_far.origins, self.source)
         giver = None if found is None or isinstance(found, Many) else found.job
         if not levels:
-            yield replace(so_far, value=value, giver=giver)
+            yield _Lot(1, [replace(so_far, value=value, giver=giver)])
         elif value is not None or not (found is None or self.source.declared or so_far.sources):
             if isinstance(value, int) and not isinstance(value, bool) and not so_far.sources and value >= 0:
                 if value > self._most:
@@ -161,25 +183,27 @@ class Each(Block):
                 value = range(value)
             yield from self._elements(value, giver, so_far, job, levels)
 
-    def _items_of(self, many: Many, frame: Frame, levels: int, so_far: Item, job: Job) -> Iterator[Item]:
+    def _items_of(self, many: Many, frame: Frame, levels: int, so_far: Item, job: Job) -> Iterator[_Lot]:
         assert self.source and frame.item
         origins = {**so_far.origins, **frame.item.origins, many.each: frame}
         through = Item(None, origins, so_far.position + frame.item.position, sources=(*so_far.sources, frame))
         return self._items(many.of(frame, origins), levels if self.source.fields else levels - 1, through, job)
 
-    def _elements(self, values: Any, giver: Job | None, so_far: Item, job: Job, levels: int) -> Iterator[Item]:
+    def _elements(self, values: Any, giver: Job | None, so_far: Item, job: Job, levels: int) -> Iterator[_Lot]:
         if not isinstance(values, list | tuple | range):
             holds = "holds" if so_far.rows else "is"
             raise StepError(f"each needs a list, but '{self._over and self._over.text}' {holds} {brief(values)}.")
         rows = Rows(values, giver, job.frame.task)
-        for index, value in enumerate(values):
-            item = Item(
-                value, so_far.origins, (*so_far.position, index), (*so_far.rows, (rows, index)), None, so_far.sources
-            )
-            if levels == 1:
-                yield item
-            elif value is not None:
-                yield from self._elements(value, None, item, job, levels - 1)
+        items = (
+            Item(value, so_far.origins, (*so_far.position, index), (*so_far.rows, (rows, index)), None, so_far.sources)
+            for index, value in enumerate(values)
+        )
+        if levels == 1:
+            yield _Lot(len(values), items)
+            return
+        for item in items:
+            if item.value is not None:
+                yield from self._elements(item.value, None, item, job, levels - 1)
 
 
 def _tag(frame: Frame) -> str:

@@ -21,7 +21,7 @@ class Loop(Block):
     def __init__(self, written: ast.Block, lowering: Lowering, node: Node) -> None:
         form = Form(written, lowering, node, "loop(until=critic.approved, max=3) { writer -> critic }")
         self._until = form.word("until")
-        self._condition: Reference | None = None
+        self.condition: Reference | None = None
         if form.word("max") is None:
             form.misshapen("needs max, so that it is sure to end")
         self._max: int = form.number("max", 1, 1)
@@ -44,7 +44,7 @@ class Loop(Block):
     def bind(self, scope: Scope) -> None:
         end, until = scope.enter(self.arms[0]), self._until
         if until and (resolved := end.resolve(until.text, "until", until.position)):
-            self._condition, shape = resolved.reference, resolved.seen_shape
+            self.condition, shape = resolved.reference, resolved.seen_shape
             if not shape.allows("boolean"):
                 flags = [name for name in shape.fields or () if str(shape.field(name)) == "true or false"]
                 near = f"{until.text}.{flags[0]}" if flags else None
@@ -54,7 +54,7 @@ class Loop(Block):
         return self.arms[0].bounds.times(1 if self._until else self._max, self._max)
 
     async def run(self, job: Job) -> Any:
-        value, condition = job.input, self._condition
+        value, condition = job.input, self.condition
         for _ in range(self._max):
             frame = next_round(job, self.arms[0], value)
             frame.start()
