@@ -57,12 +57,11 @@ def _stages(body: Body) -> Iterator[str]:
             yield from (" " * (5 if arm.title else 3) + line for line in _stages(arm))
 
 
-def _changes(body: Body, told: set[Body]) -> Iterator[str]:
-    if body.caught:
-        return
+def _changes(body: Body, told: set[Body], caught: bool = False) -> Iterator[str]:
+    caught = caught or body.caught
     timing = body.timing
     for node in body.nodes:
-        if wait := timing.waits.get(node):
+        if not caught and (wait := timing.waits.get(node)):
             dropped = [title(parent) for parent in node.parents if parent not in wait.done]
             if wait.feed:
                 yield f"pipeline: each item enters {title(node)} as soon as it leaves {title(wait.feed)}."
@@ -70,10 +69,10 @@ def _changes(body: Body, told: set[Body]) -> Iterator[str]:
                 start = f"waits only for {listed([*map(title, wait.nodes)])}" if wait.nodes else "starts at once"
                 yield f"narrow: {title(node)} {start}, since it does not read {listed(dropped)}."
         for arm in node.step.arms:
-            yield from _changes(arm, told)
+            yield from _changes(arm, told, caught)
         if (inner := node.step.inner) and inner not in told:
             told.add(inner)
-            yield from (f"{change[:-1]} (in {node.id})." for change in _changes(inner, told))
+            yield from (f"{change[:-1]} (in {node.id})." for change in _changes(inner, told, caught))
     for stage in stages(body):
         ranked = sorted(stage, key=lambda node: -timing.remaining[node])
         if ranked != stage:

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 class Frame:
     __slots__ = (
-        "_active", "_counts", "_schedule", "_unfinished", "_waiter", "base", "body", "cancelled", "catches", "caught",
-        "clocks", "depth", "failure", "input", "item", "jobs", "on_end", "outer", "owner", "path", "place", "previous",
-        "run", "sinks", "status", "stopped", "tag", "task", "tip",
+        "_active", "_counts", "_priorities", "_schedule", "_unfinished", "_waiter", "base", "body", "cancelled",
+        "catches", "caught", "clocks", "depth", "failure", "input", "item", "jobs", "on_end", "outer", "owner", "path",
+        "place", "previous", "run", "sinks", "status", "stopped", "tag", "task", "tip",
     )  # fmt: skip
 
     def __init__(self, body: Body, run: Run, owner: Job | None, input: Any) -> None:
@@ -69,6 +69,8 @@ class Frame:
         """Release the first jobs. The caller then calls `run.slots.grant()`, once for all frames opened together."""
         body = self.body
         self._schedule = body.optimized if self.run.optimize and not self.caught else body.written
+        # Where a failure is caught the waits stay as written, but the order of ready steps can do no harm.
+        self._priorities = (body.optimized if self.run.optimize else body.written).priorities
         self._counts = self._schedule.counts[:]
         self.jobs = [Job(node, self) for node in body.nodes]
         self._unfinished = len(self.jobs if only is None else only)
@@ -90,7 +92,7 @@ class Frame:
             self._advance(vertex)
         elif (job := self.jobs[vertex]).status == "waiting":
             self._active += 1
-            job.become_ready(self.base + self._schedule.priorities[vertex])
+            job.become_ready(self.base + self._priorities[vertex])
 
     def _advance(self, vertex: int) -> None:
         counts, nodes, finished = self._counts, len(self.jobs), [vertex]
