@@ -14,6 +14,7 @@ from flowgraph.runtime.job import Job
 from flowgraph.runtime.launch import tool_call_key
 from flowgraph.runtime.outcome import LimitError, StoreError, describe
 from flowgraph.runtime.places import place_of
+from flowgraph.runtime.secrets import SHORTEST_KEY, ambient_secrets, without_secrets
 from flowgraph.runtime.values import digest, to_text
 
 
@@ -99,7 +100,9 @@ class ToolCalls:
                     return True
             answer.text = to_text(await tool.perform(self._job, arguments, identity, answer.call.id)) or "(no output)"
         except ToolError as error:
-            answer.refuse(str(error))
+            # It is sent to the model and stored, and often quotes another library's error.
+            keys = (key for key in self._job.run.keys if len(key) >= SHORTEST_KEY)
+            answer.refuse(without_secrets(str(error), [*keys, *ambient_secrets()]))
         except (StoreError, LimitError):
             raise
         except Exception as error:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+SHORTEST_KEY = 8  # a shorter one is a stand-in, such as "x" for a server that needs none
 _SECRET_NAME = re.compile(r"key|token|secret|password|credential|authorization|cookie", re.IGNORECASE)
 _LOOKS_SECRET = re.compile(
     r"\bsk-[\w*.-]{6,}"  # providers also echo a key with its middle starred out
@@ -24,13 +25,13 @@ def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
 
 def ambient_secrets() -> list[str]:
     """The keys in the environment."""
-    return [secret for secret in secrets_in(dict(os.environ)) if len(secret) >= 8]
+    return [secret for secret in secrets_in(dict(os.environ)) if len(secret) >= SHORTEST_KEY]
 
 
 def without_secrets(text: str, secrets: Iterable[str]) -> str:
     """`text` with stars in place of `secrets`, and of whatever has the form of a key or a password in an address."""
     for secret in sorted({secret.strip() for secret in secrets} - {""}, key=len, reverse=True):
-        # A stand-in key such as "x" is hidden only as a whole word, or the message could not be read.
-        pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+        # A stand-in is hidden only as a whole word, or the message could not be read.
+        pattern = re.escape(secret) if len(secret) >= SHORTEST_KEY else rf"(?<!\w){re.escape(secret)}(?!\w)"
         text = re.sub(pattern, "***", text)
     return _LOOKS_SECRET.sub(r"\g<lead>***", text)

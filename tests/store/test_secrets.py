@@ -6,7 +6,7 @@ from helpers import agents
 from provider import Fail, Provider
 from store.support import calling, sql
 
-from flowgraph import Agent, Approval, Context, Flow, RunError, StoreError, step
+from flowgraph import Agent, Approval, Context, Flow, RunError, StoreError, ToolError, step
 from flowgraph.runtime.store import Store
 from flowgraph.testing import ScriptedModel, call_tool, virtual_time
 
@@ -59,7 +59,8 @@ def test_deps_that_only_an_inner_run_has_or_that_a_step_returns_are_not_stored(s
 
 
 @pytest.mark.parametrize("known_from", ["environment", "api_key", "options", "address", "query", "prefix"])
-def test_a_key_in_an_exception_is_starred_out(known_from, store, stored, monkeypatch):
+@pytest.mark.parametrize("kind", [ValueError, ToolError])
+def test_a_key_in_an_exception_is_starred_out(kind, known_from, store, stored, monkeypatch):
     texts = {
         "address": f"postgres://me:{SECRET}@db",
         "query": f"https://h/?access_token={SECRET}",
@@ -70,7 +71,7 @@ def test_a_key_in_an_exception_is_starred_out(known_from, store, stored, monkeyp
         monkeypatch.setenv("SEARCH_API_KEY", SECRET)
 
     def fail():
-        raise ValueError(f"no luck with {texts.get(known_from, SECRET)}")
+        raise kind(f"no luck with {texts.get(known_from, SECRET)}")
 
     given = {name: value for name, value in settings.items() if name == known_from}
     with virtual_time(), pytest.raises(RunError):
