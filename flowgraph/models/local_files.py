@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from logging import ERROR
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ def _download(name: str, checkpoint: Callable[[], None]) -> str:
 def _quiet() -> Iterator[None]:
     verbosity = logging.get_verbosity()
     hook = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
-    logging.set_verbosity_error()
+    logging.set_verbosity(ERROR)
     try:
         yield
     finally:
