@@ -29,7 +29,7 @@ class _MemoryStep(Step):
     async def _once(self, job: Job, method: Any, text: str) -> str:
         journal = job.run.journal
         if journal and (record := journal.begin_step(job, self.kind, text)):
-            return str(journal.store.loads(record[1]))
+            return str(json.loads(record[1]))
         found = await on_thread(method, text)
         answer = to_text(found) if found else ""
         if journal and job.key:
