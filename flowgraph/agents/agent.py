@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
 
 from flowgraph.agents.agent_step import AgentStep
+from flowgraph.agents.bare_answer import require_answer
 from flowgraph.agents.output import complaints
 from flowgraph.agents.tools import FlowTool
 from flowgraph.compiler.compile import compile_step
@@ -100,7 +101,7 @@ class Agent(BaseModel):
 
     async def arun(self, task: Any, **options: Any) -> Any:
         result = await self._program.run(task, Options.of(options))
-        result.raise_for_status()
+        require_answer(result, f"Flow({self.name!r}, [agent]).resume")
         return result.output
 
     def run(self, task: Any, **options: Any) -> Any:

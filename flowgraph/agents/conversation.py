@@ -81,6 +81,9 @@ class Conversation:
             value, turn_ended = await self._until_answered(accept, repairs)
             if turn_ended:
                 break
+        journal, codec = self._job.run.journal, self._output.codec if self._output else None
+        if journal and codec and not (check or turn_ended):
+            value = journal.pin(self._model_calls.key, self._job, codec, value)
         return value
 
     async def _until_answered(self, accept: Callable[[Reply], Any], repairs: int | None) -> tuple[Any, bool]:

@@ -33,7 +33,7 @@ class ModelCalls:
         self._retries = retries
         self._rate_limit = rate_limit
         self._sent_any = False
-        self._key = b""
+        self.key = b""  # of the last turn
         self._messages_in_key = 0
 
     async def ask(self, request: Request, accept: Callable[[Reply], T], repairs: int | None) -> tuple[Reply, T]:
@@ -41,11 +41,11 @@ class ModelCalls:
         journal, cache = job.run.journal, job.run.cache
         if journal or cache:
             self._extend_key(request)
-            stored = journal.get(self._key) if journal else None
+            stored = journal.get(self.key) if journal else None
             record = stored or (cache.cached_reply(self._cache_key) if cache else None)
             if record and (replayed := await self._replay(record, accept, paid_here=bool(stored))):
                 if journal and not stored:
-                    journal.put(self._key, job.node.name, "turn", json.dumps(record | {"usage": Usage().to_dict()}))
+                    journal.put(self.key, job.node.name, "turn", json.dumps(record | {"usage": Usage().to_dict()}))
                 return replayed
         reply, value = await call_model(
             self._model, request, self, retries=self._retries, accept=accept, repairs=repairs,
@@ -55,25 +55,25 @@ class ModelCalls:
             # Only a reply that was accepted is kept, so that a resume after bad replies asks again.
             record = {"message": reply.message, "usage": reply.usage.to_dict(), "finish_reason": reply.finish_reason}
             if journal:
-                journal.put(self._key, job.node.name, "turn", json.dumps(record))
+                journal.put(self.key, job.node.name, "turn", json.dumps(record))
             if cache:
                 cache.cache_reply(self._cache_key, record)
         return reply, value
 
     def _extend_key(self, request: Request) -> None:
         """Each turn's key builds on the one before, so that a long conversation is hashed once."""
-        if not self._key:
+        if not self.key:
             tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
             settings = (request.schema, request.temperature, request.max_tokens, dict(request.options))
-            self._key = digest(place_of(self._job), self._model.name, tools, settings)
-        self._key = digest(self._key.hex(), request.messages[self._messages_in_key :])
+            self.key = digest(place_of(self._job), self._model.name, tools, settings)
+        self.key = digest(self.key.hex(), request.messages[self._messages_in_key :])
         if not self._messages_in_key and (journal := self._job.run.journal):
-            journal.begin_step(self._job, self._key.hex(), None)
+            journal.begin_step(self._job, self.key.hex(), None)
         self._messages_in_key = len(request.messages)
 
     @property
     def _cache_key(self) -> bytes:
-        return digest(self._key.hex(), self._endpoint)
+        return digest(self.key.hex(), self._endpoint)
 
     async def _replay(
         self, record: dict[str, Any], accept: Callable[[Reply], T], paid_here: bool

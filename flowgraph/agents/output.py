@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from flowgraph.compiler.graph import Schema
 from flowgraph.models import InvalidReply, check_schema, read_json, schema_errors
+from flowgraph.runtime.codec import Codec
 
 
 def complaints(error: ValidationError) -> list[str]:
@@ -18,6 +19,7 @@ class Output:
         self._adapter: TypeAdapter[Any] | None = None if isinstance(output, dict) else TypeAdapter(output)
         if self._adapter is None and (faults := check_schema(output)):
             raise ValueError(f"The output schema is not valid: {'; '.join(faults)}")
+        self.codec = Codec(output) if self._adapter else None
         self.schema: Schema = self._adapter.json_schema() if self._adapter else output
         # References name attributes, where the model sees aliases.
         self.fields: Schema = (

@@ -1,7 +1,6 @@
 """Makes steps of what a user hands to a flow."""
 
 from collections.abc import Iterable, Mapping
-from types import FunctionType
 from typing import Any
 
 from flowgraph.agents.foreign import foreign_step
@@ -20,7 +19,7 @@ def as_step(thing: Any) -> Step:
     if hasattr(type(thing), "as_step"):
         step: Step = thing.as_step()
         return step
-    if not isinstance(thing, FunctionType) and (foreign := foreign_step(thing)):
+    if foreign := foreign_step(thing):
         return foreign
     if callable(thing):
         return FunctionStep(thing)
@@ -28,7 +27,8 @@ def as_step(thing: Any) -> Step:
 
 
 def step_name(thing: Any) -> str:
-    name = getattr(thing, "agent_name", None) or getattr(thing, "name", None)
+    foreign = foreign_step(thing)
+    name = foreign.adapter.name if foreign else getattr(thing, "agent_name", None) or getattr(thing, "name", None)
     name = name if isinstance(name, str) else name_of(thing)
     if name == "<lambda>":
         raise ValueError("A lambda has no name. Give the steps as a dict from name to step.")

@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 from flowgraph.runtime import ray_cluster, ray_worker
 from flowgraph.runtime.executors import Resources, WorkerLost
 from flowgraph.runtime.outcome import StepError
+from flowgraph.runtime.ray_parcel import Parcel
 
 _GRACE_SECONDS = 2.0
 
@@ -29,7 +30,8 @@ class RayExecutor:
     ) -> Any:
         if resources.cpus or resources.gpus:
             _refuse_if_never_met(resources)
-        reference = _task(resources).remote(ray_worker.pack_call(function, args, kwargs))
+        parcel = Parcel()
+        reference = _task(resources).remote(parcel.pack(function, args, kwargs))
         try:
             with _seen_through(reference):
                 outcome = await reference
@@ -38,7 +40,7 @@ class RayExecutor:
             killer.daemon = True
             killer.start()
             raise
-        return ray_worker.unpack_outcome(outcome)
+        return parcel.outcome(outcome)
 
     async def call_resident(
         self, key: str, function: Callable[..., Any], argument: Any, on_text: Callable[[str], Awaitable[None]] | None
@@ -50,7 +52,8 @@ class RayExecutor:
                 actors: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(ray_worker.Resident)
                 _residents[place] = actors.remote()
             actor = _residents[place]
-        pieces = actor.stream.remote(ray_worker.pack_call(function, argument), bool(on_text))
+        parcel = Parcel()
+        pieces = actor.stream.remote(parcel.pack(function, argument), bool(on_text))
         try:
             with _seen_through(pieces):
                 while isinstance(piece := await (await anext(pieces)), str):
@@ -61,7 +64,7 @@ class RayExecutor:
                 if _residents.get(place) is actor:
                     del _residents[place]
             raise
-        return ray_worker.unpack_outcome(piece)
+        return parcel.outcome(piece)
 
 
 @cache

@@ -108,10 +108,15 @@ def test_a_name_clash_is_an_error_that_a_prefix_mends(shop):
 
 def test_a_guarded_call_waits_for_approval_and_happens_once_and_no_key_is_stored(shop, tmp_path):
     server = shop(approval=["order"], env={"SHOP_KEY": "sk-very-secret"})
-    flow, store = Flow("clerk", [clerk([server], call_tool("order", thing="tea"))]), tmp_path / "runs" / "store.db"
+    agent = clerk([server], call_tool("order", thing="tea"))
+    flow, store = Flow("clerk", [agent]), tmp_path / "runs" / "store.db"
     with pytest.raises(SetupError, match="store"):
         flow.run("go")
-    paused = flow.run("go", store=store, run_id="r")
+    with pytest.raises(
+        RunError, match=r"(?s)waits for approval of order.*Flow\('clerk', \[agent\]\).resume"
+    ) as waiting:
+        agent.run("go", store=store, run_id="r")
+    paused = waiting.value.result
     assert (paused.status, shop.logged("ordered")) == ("paused", [])
     assert flow.resume("r", store, {paused.pending[0].id: True}).output == "tea is on its way"
     assert flow.resume("r", store).output == "tea is on its way"

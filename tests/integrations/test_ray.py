@@ -14,6 +14,7 @@ import psutil
 import pytest
 import ray
 from provider import SMALL_MODEL
+from pydantic import BaseModel, TypeAdapter
 from ray.cluster_utils import Cluster
 
 from flowgraph import Agent, Context, Flow, LimitError, RunError, ToolError, step, tool
@@ -87,6 +88,18 @@ def test_results(executor):
     result = Flow("each(task) { point } -> total", [point, total]).run([1, 2], executor=executor, deps="d", run_id="r")
     assert result.outputs["point"] == [Point(1), Point(2)]
     assert result.output == (3, [1, 2], "d", "r")
+
+
+def test_a_scripts_own_classes_are_left_as_they_were(executor):
+    class Report(BaseModel):
+        point: Point
+
+    def report(number):
+        return Report(point=TypeAdapter(Point).validate_python({"x": number}))
+
+    before = dict(vars(Point)), dict(vars(Report))
+    assert Flow("report", [report]).run(1, executor=executor).output == Report(point=Point(1))
+    assert (dict(vars(Point)), dict(vars(Report))) == before
 
 
 def test_streams(executor):

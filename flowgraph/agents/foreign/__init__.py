@@ -1,5 +1,6 @@
 """Other frameworks' agents and tools. They are known by their classes' names, so no framework is imported to ask."""
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -16,7 +17,8 @@ _TOOLS = {"strands": "AgentTool", "langchain_core": "BaseTool"}
 
 
 def _module_for(thing: Any, classes: dict[str, str]) -> Any:
-    package = next((package for package, name in classes.items() if derives_from(thing, package, name)), None)
+    loaded = [package for package in classes if package in sys.modules]
+    package = next((package for package in loaded if derives_from(thing, package, classes[package])), None)
     return package and import_module(f"{__name__}.{package}")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel
 
@@ -26,8 +27,9 @@ class AgentAdapter(Adapter):
         self.name = (getattr(runnable, "config", None) or {}).get("run_name") or runnable.get_name()
         self.description = getattr(runnable, "description", None) or ""
         parser = getattr(runnable, "last", None)  # the one behind `with_structured_output` declares no type
+        parser = getattr(parser, "parser", parser)
         given = parser.tools[0] if getattr(parser, "first_tool_only", False) and hasattr(parser, "tools") else None
-        given = given or runnable.OutputType
+        given = given or (parser if isinstance(parser, Runnable) else runnable).OutputType
         if isinstance(given, type) and issubclass(given, BaseModel) and not issubclass(given, BaseMessage):
             self.output_type = given
 

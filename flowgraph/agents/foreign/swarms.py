@@ -20,7 +20,9 @@ class AgentAdapter(Adapter):
         self._agent = agent
         self.name = agent.agent_name
         self.description = agent.agent_description or ""
-        if getattr(agent, "persistent_memory", False):
+        if not hasattr(agent, "usage"):  # those also return the task as their answer when the model fails
+            raise ValueError("This version of swarms is too old. docs/other-frameworks.md says how to install 16.")
+        if agent.persistent_memory:
             raise ValueError(
                 f"The swarms agent '{self.name}' has persistent_memory, which would carry one run's conversation into "
                 "the next. Turn it off, or call the agent from a function step."
@@ -40,19 +42,14 @@ class AgentAdapter(Adapter):
         agent = _copy(self._agent, copies)
         agent.output_type = "final"  # the default is the whole transcript
         agent.autosave = False
-        failures = _watch(agent, meter)
-        for other in copies.values():  # those it can hand off to
-            if other is not agent and derives_from(other, "swarms", "Agent"):
-                _watch(other, meter)
-        output = agent.run(text)
-        if failures:  # older versions log it, and return the task as if it were the answer
-            raise failures[-1]
-        return output
+        for twin in copies.values():  # itself, and those that it can hand off to
+            if derives_from(twin, "swarms", "Agent"):
+                _count_calls(twin, meter)
+        return agent.run(text)
 
 
-def _watch(agent: Any, meter: Meter) -> list[Exception]:
-    """Count the agent's calls. The list holds the errors since its last good call."""
-    call_llm, failures = agent.call_llm, []
+def _count_calls(agent: Any, meter: Meter) -> None:
+    call_llm = agent.call_llm
     reported = 0
 
     def add_usage(counts: dict[str, int]) -> None:
@@ -64,20 +61,14 @@ def _watch(agent: Any, meter: Meter) -> list[Exception]:
         meter.begin()
         before = reported
         try:
-            reply = call_llm(*args, **kwargs)
-        except Exception as error:
-            failures.append(error)
-            raise
+            return call_llm(*args, **kwargs)
         finally:
             if reported == before:
                 meter.end(UNREPORTED)
-        failures.clear()
-        return reply
 
     agent.call_llm, agent._add_usage = counted, add_usage
     if derives_from(agent.llm, "swarms"):
         agent.llm.usage_hook = add_usage
-    return failures
 
 
 def _copy(value: Any, copies: dict[int, Any]) -> Any:
@@ -85,10 +76,10 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     if id(value) in copies:
         return copies[id(value)]
     if type(value) is list:
-        copies[id(value)] = items = []
+        items: list[Any] = copies.setdefault(id(value), [])
         items += (_copy(item, copies) for item in value)
     elif type(value) is dict:
-        copies[id(value)] = entries = {}
+        entries: dict[Any, Any] = copies.setdefault(id(value), {})
         entries.update((key, _copy(item, copies)) for key, item in list(value.items()))
     elif type(value) is set:
         return set(value)

@@ -53,8 +53,8 @@ def langgraph_graph(server, prompt="Be brief."):
     return graph.compile(checkpointer=InMemorySaver(), name="other")
 
 
-def pydantic_agent(server, prompt="Be brief.", model="stand-in", **more):
-    model = OpenAIChatModel(model, provider=OpenAIProvider(base_url=server.url, api_key="none"))
+def pydantic_agent(server, prompt="Be brief.", **more):
+    model = OpenAIChatModel("stand-in", provider=OpenAIProvider(base_url=server.url, api_key="none"))
     return pydantic_ai.Agent(model, name="other", instructions=prompt, **more)
 
 
@@ -94,8 +94,6 @@ def test_a_step_sees_what_an_agent_would_and_is_counted(make, server):
 
 
 def test_tokens_are_counted(make, server):
-    if make is swarms_agent and not hasattr(swarms.Agent, "usage"):
-        pytest.skip("this version of swarms reports no usage")
     usage = Flow("each(2) { other }", [make(server)]).run("hi").usage
     assert (usage.calls, usage.input_tokens, usage.output_tokens) == (2, 20, 10)
 
@@ -210,13 +208,39 @@ class Verdict(BaseModel):
         lambda server: strands_agent(server, structured_output_model=Verdict),
         lambda server: pydantic_agent(server, output_type=Verdict),
         lambda server: chat(server).with_structured_output(Verdict, method="function_calling"),
+        lambda server: chat(server).with_structured_output(Verdict),
     ],
 )
 def test_structured_output_can_be_routed_on_and_stored(make):
-    with Provider(lambda seen: Answer(calls=[(seen.body["tools"][0]["function"]["name"], {"good": True})])) as server:
+    def reply(seen):
+        tools = seen.body.get("tools")
+        return Answer(calls=[(tools[0]["function"]["name"], {"good": True})]) if tools else '{"good": true}'
+
+    with Provider(reply) as server:
         flow = Flow("other -> route(other.good) { true => pass }", {"other": make(server)})
         assert [flow.run("go", store=True, run_id="r").output for _ in range(2)] == [Verdict(good=True)] * 2
     assert len(server.requests) == 1
+
+
+def test_a_swarms_agent_uses_its_tools_and_every_call_is_counted():
+    used = []
+
+    def weather(city: str) -> str:
+        """Today's weather.
+
+        Args:
+            city: Where.
+        """
+        used.append(city)
+        return "mark8"
+
+    def reply(seen):
+        return "it is mark8" if "mark8" in marks(seen) else Answer(calls=[("weather", {"city": "Oslo"})])
+
+    with Provider(reply) as server:
+        result = Flow("each(2) { other }", [swarms_agent(server, tools=[weather], tool_call_summary=True)]).run("go")
+    assert (result.output, used) == (["it is mark8"] * 2, ["Oslo"] * 2)
+    assert result.usage.calls == len(server.requests)
 
 
 def test_pydantic_ai_gets_the_runs_deps(server):
