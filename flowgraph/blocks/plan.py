@@ -106,8 +106,11 @@ class PlanBlock(Step):
     def _plan_output(self) -> Output:
         output = Output(Plan)
         schema = output.schema
-        if not self.team.inline:  # so that a model held to the schema cannot name an agent that is not there
-            schema["$defs"]["PlanStep"]["properties"]["agent"]["enum"] = list(self.team.workers)
+        # These narrow only what the lead is offered, so that a model held to the schema cannot make such mistakes.
+        step = schema["$defs"]["PlanStep"]["properties"]
+        step["id"]["pattern"] = "^[A-Za-z][A-Za-z0-9_]{0,39}$"
+        if not self.team.inline:
+            step["agent"]["enum"] = list(self.team.workers)
             del schema["properties"]["inline_agents"], schema["$defs"]["InlineAgent"]
         return output
 

@@ -6,7 +6,7 @@ from typing import Any
 from flowgraph.agents.prompted import Parts, render
 from flowgraph.blocks.plan_compiler import Team
 from flowgraph.runtime.outcome import Failure
-from flowgraph.runtime.values import brief
+from flowgraph.runtime.values import brief, to_json
 from flowgraph.runtime.view import Section
 
 GUIDELINES = {
@@ -34,13 +34,24 @@ def planning_prompt(task: Any, team: Team, guideline: str) -> Parts:
         f"Each step, and each item of a for_each, counts as one agent. The hard limit is {team.limit}. "
         f"Size guideline: {guideline} ({GUIDELINES[guideline]})."
     )
+    example = f"A small plan, to show the form: {to_json(_example(team))}"
     return render(
         [
             Section("task", "task", task),
             *[Section("agents", "agents", listed)] * bool(listed),
-            Section("instructions", "instructions", f"{_RULES}\n- {inline}\n- {size}"),
+            Section("instructions", "instructions", f"{_RULES}\n- {inline}\n- {size}\n{example}"),
         ]
     )
+
+
+def _example(team: Team) -> dict[str, Any]:
+    """Small models write a valid plan far more often when they have seen one."""
+    names = list(team.workers) or ["analyst"]
+    first = {"id": "facts", "agent": names[0], "prompt": "List the facts that matter in: {task}"}
+    second = {"id": "review", "agent": names[-1], "prompt": "Judge these facts: {facts}"}
+    inline = [{"name": "analyst", "system_prompt": "Be exact."}]
+    phases = [{"title": "Gather", "steps": [first]}, {"title": "Judge", "steps": [second]}]
+    return ({} if team.workers else {"inline_agents": inline}) | {"phases": phases, "return_steps": ["review"]}
 
 
 def answering_prompt(task: Any, outputs: dict[str, Any], failures: Sequence[Failure]) -> Parts:
