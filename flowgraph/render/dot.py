@@ -122,7 +122,7 @@ class _Writer:
             if isinstance(box, Cluster):
                 look[side] = f"cluster_{box.id}"
         reach = {"minlen": "2"} if "ltail" in look or "lhead" in look else {}
-        graph.edge(tail.id, head.id, **look, **reach)
+        graph.edge(tail.id, head.id, **look | reach)
         others = [(end, head) for end in tails if end is not tail] + [(tail, end) for end in heads if end is not head]
         for start, end in others:
             graph.edge(start.id, end.id, style="invis", **reach)
