@@ -93,6 +93,8 @@ class Journal:
         if record is None or record[0] != "failure":
             return record
         if not _is_caught(job.frame):
+            self.store.execute("DELETE FROM records WHERE run = ? AND key = ?", self.number, job.key)
+            del self._records[job.key]
             return None
         job.replayed = True
         raise FailedInside(_failure_at(job, json.loads(record[1])))

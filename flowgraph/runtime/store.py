@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sqlite3
 import threading
@@ -219,9 +218,6 @@ class Store:
         if not isinstance(column, str) or sealed(column[:-9]) != column:
             raise self.damaged()
         return column[:-9]
-
-    def loads(self, text: str) -> Any:
-        return json.loads(text)
 
     def damaged(self) -> StoreError:
         return StoreError(f"The store {self.path} is damaged: a record is not as it was written.")

@@ -246,6 +246,12 @@ def test_a_failure_that_is_no_longer_caught_is_tried_again(stored):
     assert mailing.fetched == ["b"]
 
 
+def test_an_agent_that_has_since_answered_does_not_fail_again(stored):
+    team = agents("a", model=ScriptedModel([ModelError("down"), "fine"]))
+    texts = ["each(1, on_error=skip) { a }", "each(1) { a }", "each(1, on_error=skip) { a }"]
+    assert [Flow(text, team).run("task", **stored).output for text in texts] == [[None], ["fine"], ["fine"]]
+
+
 def test_what_was_skipped_inside_a_function_or_a_tool_is_still_listed_after_a_resume(stored):
     mailing = Mailing("letters -> each(letters, on_error=skip) { fetch }")
     calls = call_tool("flow", request="ab") + call_tool("flow", request="ac")
