@@ -246,6 +246,13 @@ def test_a_pattern_that_gives_a_bare_answer_raises_when_paused(nesting, pay, pai
     assert paid == [500]
 
 
+def test_an_agent_run_by_itself_raises_when_paused(pay, stored, answer):
+    agent = payer(pay, 500)
+    with pytest.raises(RunError, match="waits for approval of pay"):
+        agent.run("task", **stored)
+    assert answer(Flow("payer", [agent]), {"pay": True}).output == "paid 500"
+
+
 def test_a_swarm_pauses_and_resumes(pay, stored, answer):
     swarm = nestings(payer(pay, 500))["swarm"]
     assert swarm.run("task", **stored).status == "paused"
