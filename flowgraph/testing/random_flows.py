@@ -147,7 +147,8 @@ class _Writer:
 
     def _unit(self, scope: _Scope, needs_name: bool = False) -> _Written:
         self._room -= 1
-        kinds = ["agent"] * 7 + ["function"] * 4 + ["recurring"] * 2 + ["pass"] + ["approval"] * 2 * self._approvals
+        kinds = ["plain"] + ["agent"] * 6 + ["function"] * 4 + ["recurring"] * 2 + ["pass"]
+        kinds += ["approval"] * 2 * self._approvals
         # A fan-out after a fan-out is what the optimizer has most to do with.
         follows_fan_out = any(known.under for known in [*scope.values()][-2:])
         blocks = self._blocks + ["each"] * 16 * (follows_fan_out and "each" in self._blocks)
@@ -185,6 +186,10 @@ class _Writer:
         reads = self._reads(scope, True) if sees in ("context", "prompt") else ()
         has_tool = self._one_in(10)
         return Spec("agent", gives, sees, reads, has_tool and self._one_in(2), has_tool, fails=self._fails())
+
+    def _plain(self, _: _Scope) -> tuple[str, _Scope, _Known]:
+        """It takes no further choice, and Hypothesis deletes only short runs of choices."""
+        return self._register(self._name("a"), Spec())
 
     def _agent(self, scope: _Scope) -> tuple[str, _Scope, _Known]:
         return self._register(self._name("a"), self._agent_spec(scope, self._gives()))
