@@ -80,8 +80,8 @@ async def _over_stdio(server: Server[Any], protocol: TextIO) -> None:
     import anyio
     from mcp.server.stdio import stdio_server
 
-    async with stdio_server(stdout=anyio.wrap_file(protocol)) as streams:
-        await server.run(*streams, server.create_initialization_options())
+    async with stdio_server(stdout=anyio.wrap_file(protocol)) as (reading, writing):
+        await server.run(reading, writing, server.create_initialization_options())
 
 
 @contextmanager

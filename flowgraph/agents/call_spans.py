@@ -65,7 +65,7 @@ def _provider_and_name(model: Model) -> tuple[str, str]:
     prefix, _, bare = name.partition("/")
     if bare and (prefix == "local" or is_provider(prefix)):
         return _PROVIDERS.get(prefix, prefix), bare
-    listed = listing_of(name).get("litellm_provider", "custom")
+    listed: str = listing_of(name).get("litellm_provider", "custom")
     return _PROVIDERS.get(listed, listed), name
 
 

@@ -71,7 +71,7 @@ class RayExecutor:
 def _task(resources: Resources) -> Any:
     # Ray would run a task again after a crash, and so repeat its effects behind the user's back.
     options: dict[str, Any] = {"max_retries": 0, "num_cpus": 1 if resources.cpus is None else resources.cpus}
-    return ray.remote(**options, num_gpus=resources.gpus)(ray_worker.perform)
+    return ray.remote(**options, num_gpus=resources.gpus or 0)(ray_worker.perform)
 
 
 @contextmanager

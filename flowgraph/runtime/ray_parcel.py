@@ -13,10 +13,11 @@ import os
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ray.cloudpickle import CloudPickler  # type: ignore[attr-defined]
+from ray.cloudpickle import CloudPickler
 
 from flowgraph.runtime.outcome import StepError, describe
 
@@ -95,7 +96,9 @@ class _WorkerTraceback(Exception):
     """Shows, above an error's own traceback, where in the worker it was raised."""
 
 
-class _Pickler(CloudPickler):  # type: ignore[misc,unused-ignore]
+class _Pickler(CloudPickler):
+    dump: Callable[[Any], None]
+
     def __init__(self, file: io.BytesIO, numbered: list[type]) -> None:
         super().__init__(file)  # type: ignore[no-untyped-call]
         self._numbers = {id(kind): number for number, kind in enumerate(numbered)}

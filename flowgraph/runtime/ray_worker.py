@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import os
+import sys
 from collections.abc import AsyncIterator, Awaitable
+from contextlib import redirect_stdout
 from typing import Any
 
 from flowgraph.runtime.executors import in_worker
@@ -14,9 +16,11 @@ def perform(packed: Packed) -> bytes:
     parcel = Parcel()
     in_worker.set()
     try:
-        function, args, kwargs = parcel.unpack(packed)
-        value = function(*args, **kwargs)
-        return parcel.success(asyncio.run(_awaited(value)) if inspect.isawaitable(value) else value)
+        # Ray relays prints to the driver late, when its standard output may be carrying the answer.
+        with redirect_stdout(sys.stderr):
+            function, args, kwargs = parcel.unpack(packed)
+            value = function(*args, **kwargs)
+            return parcel.success(asyncio.run(_awaited(value)) if inspect.isawaitable(value) else value)
     except (Exception, SystemExit, asyncio.CancelledError) as error:  # Ray cancels with `KeyboardInterrupt`
         return parcel.failure(error)
     finally:

@@ -52,6 +52,7 @@ class Spans:
                 for job in [job for job in self._open if job.run is run] if self._open and not run.outer else ():
                     self._end(job)  # it ignored its cancellation, and is left behind
                 status = "failed" if run.failure else "cancelled" if run.interruption else run.root.status
+                status = "failed" if status == "running" else status  # it was refused before it began
                 span.set_attributes({"flowgraph.status": status, "flowgraph.usage.calls": run.usage.calls})
                 if run.usage.cost is not None:
                     span.set_attribute("flowgraph.usage.cost", run.usage.cost)

@@ -15,6 +15,8 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from flowgraph import Agent, Flow, MCPServer, RunError, SetupError, Swarm
 from flowgraph.testing import ScriptedModel, call_tool
 
+KEY = {"Authorization": "Bearer the-right-key"}
+
 
 class Shop:
     def __init__(self, folder):
@@ -200,6 +202,17 @@ def test_over_http_with_a_key_that_no_message_shows(shop):
     with pytest.raises(RunError, match="Cannot connect") as gone:
         agent("wrong-secret").run("1")
     assert "secret" not in f"{refused.value} {gone.value}"
+
+
+def test_over_http_a_call_that_times_out_or_loses_its_server_gets_an_answer(shop):
+    script = [call_tool("hang"), call_tool("add", a=1, b=1), call_tool("crash"), call_tool("add", a=1, b=1), "done"]
+    with listening(shop.command) as url:
+        agent = Agent(name="a", tools=[MCPServer(url=url, headers=KEY, timeout=4)], model=ScriptedModel(script))
+        calls = [event for event in Flow("a", [agent]).stream("go") if event.type == "tool_call"]
+    failed = "Error: The tool raised MCPServerError."
+    assert [call.output for call in calls] == [failed, "2", failed, failed]
+    assert "timed out" in calls[0].error.lower()
+    assert "Cannot connect" in calls[3].error
 
 
 NOISY_FLOW = """

@@ -340,7 +340,7 @@ print(*(process.pid for process in processes))
 
 
 def test_a_cluster_of_its_own_keeps_to_loopback_and_ends_with_the_program(tmp_path):
-    (tmp_path / "beside.py").write_text("def double(number): return number * 2")
+    (tmp_path / "beside.py").write_text("def double(number): return print('noise') or number * 2")
     (tmp_path / "main.py").write_text(OWN_CLUSTER)
     with tempfile.TemporaryDirectory() as folder:
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

@@ -24,7 +24,10 @@ def _module_for(thing: Any, classes: dict[str, str]) -> Any:
 
 def foreign_step(thing: Any) -> ForeignStep | None:
     module = _module_for(thing, _AGENTS)
-    return ForeignStep(module.AgentAdapter(thing)) if module else None
+    if not module:
+        return None
+    step = ForeignStep(module.AgentAdapter(thing))
+    return step.varied(context="input") if _module_for(thing, _TOOLS) else step  # a tool wants its argument alone
 
 
 def foreign_tool(thing: Any) -> Tool | None:

@@ -26,7 +26,7 @@ class AgentAdapter(Adapter):
         self._is_graph = "messages" in getattr(runnable, "channels", ())
         self.name = (getattr(runnable, "config", None) or {}).get("run_name") or runnable.get_name()
         self.description = getattr(runnable, "description", None) or ""
-        parser = getattr(runnable, "last", None)  # the one behind `with_structured_output` declares no type
+        parser: Any = getattr(runnable, "last", None)  # the one behind `with_structured_output` declares no type
         parser = getattr(parser, "parser", parser)
         given = parser.tools[0] if getattr(parser, "first_tool_only", False) and hasattr(parser, "tools") else None
         given = given or (parser if isinstance(parser, Runnable) else runnable).OutputType

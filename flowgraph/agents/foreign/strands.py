@@ -100,8 +100,11 @@ def _before_call(event: Any) -> None:
 def _after_call(event: Any) -> None:
     if meter := _meter_of(event):
         counts = event.stop_response and event.stop_response.message.get("metadata", {}).get("usage")
-        names = ("inputTokens", "outputTokens", "cacheReadInputTokens")
-        meter.end(Usage(1, *(counts.get(name, 0) for name in names), cost=None) if counts else UNREPORTED)
+        if counts:
+            cached = counts.get("cacheReadInputTokens", 0)
+            meter.end(Usage(1, counts["inputTokens"], counts["outputTokens"], cached, cost=None))
+        else:
+            meter.end(UNREPORTED)
 
 
 class ToolAdapter(Tool):

@@ -55,7 +55,7 @@ def _count_calls(agent: Any, meter: Meter) -> None:
     def add_usage(counts: dict[str, int]) -> None:
         nonlocal reported
         reported += 1
-        meter.end(Usage(1, *(counts.get(name, 0) for name in _COUNTS), cost=None))
+        meter.end(Usage(1, cost=None, **{name: counts.get(name, 0) for name in _COUNTS}))
 
     def counted(*args: Any, **kwargs: Any) -> Any:
         meter.begin()

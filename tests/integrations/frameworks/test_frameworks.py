@@ -277,4 +277,7 @@ def test_a_decorated_tool(decorate):
     good, failed, bad = (message["content"] for message in model.requests[1].messages[-3:])
     assert (good, failed) == ("sun in Oslo", "Error: The tool raised ValueError.")
     assert "Bad arguments" in bad and "city" in bad
-    assert Flow("weather", [weather]).run("Rome", store=True).output == "sun in Rome"
+    assert (
+        Flow("city -> weather", {"city": lambda name: name.title(), "weather": weather}).run("rome", store=True).output
+        == "sun in Rome"
+    )
