@@ -231,7 +231,8 @@ def _written(head: str) -> ast.Block:
 
 
 def _options(head: str) -> dict[str, str]:
-    options = {option.name: option.value for option in _written(head).options}
+    # A model's address may hold credentials.
+    options = {option.name: option.value for option in _written(head).options if "://" not in option.value.text}
     return {name: word.text for name, word in options.items() if word.quoted or word.text.casefold() != "none"}
 
 

@@ -26,8 +26,8 @@ def to_dot(picture: Picture, theme_name: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    # Graphviz expands \N and its kin even in an HTML label, and one version or another trips on a bare bracket.
-    return html.escape(text).replace("\\", "\\\\").replace("]", "&#93;") or " "
+    # Graphviz expands \N and its kin even in an HTML label.
+    return html.escape(text).replace("\\", "\\\\") or " "
 
 
 class _Writer:

@@ -21,7 +21,7 @@ class Row:
 
     name: str
     statuses: Counter[str] = field(default_factory=Counter)
-    expected: int = 0  # the items that its fan-outs have opened
+    expected: int = 0  # the tasks of a map, or the items that its fan-outs have opened
 
     @property
     def ended(self) -> int:
@@ -58,6 +58,7 @@ class Tally:
     """A listener. `snapshot` may be called from another thread."""
 
     def __init__(self, body: Body, tasks: int | None) -> None:
+        self._body = body
         self._tasks = tasks
         self._started = time.monotonic()
         self._lock = threading.Lock()
@@ -115,7 +116,8 @@ class Tally:
         if key not in self._rows:
             if isinstance(key, str) and len(self._rows) >= len(self._written) + _MOST_UNWRITTEN_ROWS:
                 key = "other steps"
-            self._rows.setdefault(key, Row(key if isinstance(key, str) else key.name))
+            once_a_task = (self._tasks or 0) if node.body is self._body else 0
+            self._rows.setdefault(key, Row(key if isinstance(key, str) else key.name, expected=once_a_task))
         return self._rows[key]
 
     def _sweep(self) -> None:

@@ -86,6 +86,9 @@ class _Display:
             table.add_column(no_wrap=True)
         for number in sorted(ranked[: min(_MOST_ROWS, max(0, self._console.height - 4))]):
             table.add_row(*self._cells(rows[number]))
+        if tasks := snapshot.tasks:
+            done = Text(f"{snapshot.tasks_ended:,}/{tasks:,}")
+            table.add_row("", Text("tasks", "bold"), _bar(snapshot.tasks_ended, tasks), done)
         return Group(table, Text(str(snapshot), style="bold"))
 
     def _cells(self, row: Row) -> list[RenderableType]:
@@ -98,8 +101,11 @@ class _Display:
         for other, count in row.statuses.items():
             if other != "completed":
                 counts.append(f"  {count:,} {other}", _STYLES.get(other, "yellow"))
-        bar = ProgressBar(row.total, row.ended, width=20, complete_style="cyan", finished_style="green")
-        return [mark, name, bar, counts]
+        return [mark, name, _bar(row.ended, row.total), counts]
+
+
+def _bar(done: int, total: int) -> ProgressBar:
+    return ProgressBar(total, done, width=20, complete_style="cyan", finished_style="green")
 
 
 class _Shared:

@@ -165,6 +165,7 @@ def test_no_key_or_address_is_drawn():
     flow = Flow("a -> b", steps)
     assert boxes(flow) == {"a": ["agent · gpt-5.4"], "b": ["agent"]}
     assert "hidden" not in flow.to_dot() + flow.to_mermaid()
+    assert "hidden" not in Flow('plan(a, worker_model_name="http://me:hidden@host/v1#m")', steps).to_dot()
 
 
 def test_importing_flowgraph_loads_no_drawing_library():

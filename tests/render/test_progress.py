@@ -156,6 +156,18 @@ def test_a_terminal_shows_the_cost_so_far_and_makes_way_for_other_output():
     assert summary.startswith("5 steps done")
 
 
+def test_a_maps_bars_count_the_tasks_that_have_not_started():
+    terminal = Terminal("""
+        import sys
+        Flow("f", {"f": lambda n: n == 4 and sys.stdin.read()}).map(range(10), concurrency=1, progress=True)
+    """)
+    terminal.wait_for("4 of 10 tasks · 4 steps done · 1 running")
+    step, tasks, _ = terminal.lines
+    terminal.finish()
+    assert step.endswith("4/10 1 running")
+    assert (tasks[:5], tasks[-4:]) == ("tasks", "4/10")
+
+
 def test_a_dumb_terminal_gets_plain_lines():
     terminal = Terminal(WAITS_FOR_INPUT, term="dumb")
     terminal.finish()

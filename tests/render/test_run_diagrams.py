@@ -58,6 +58,11 @@ def test_a_block_that_fails_by_itself_says_why():
     assert "did not hold" in said
 
 
+def test_a_block_that_fails_for_many_items_lists_them():
+    flow = Flow("each(4, on_error=skip) { loop(until=a.ok, max=1) { a } }", agents("a", output=schema(ok=bool)))
+    assert "• loop[3] 3" in boxes(ran(flow, model=ScriptedModel({"a": {"ok": False}})))["✗ 4 failed"]
+
+
 def test_3000_items_fold_into_one_node_and_failed_ones_stay_visible():
     async def check(item):
         if item in ("row 7", "row 2999"):
