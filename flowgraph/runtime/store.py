@@ -176,8 +176,7 @@ class Store:
 
     def _stored_run(self, row: Any) -> StoredRun:
         texts = Texts(self, row[0])
-        described = ({} if column is None else texts.loads(self.unsealed(column)) for column in row[6:])
-        fields: list[Any] = [*row[:6], *described]
+        fields: list[Any] = [*row[:6], *({} if text is None else texts.loads(self.unsealed(text)) for text in row[6:])]
         return StoredRun(*fields)
 
     def run(self, run_id: str) -> StoredRun:
