@@ -9,12 +9,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from flowgraph.agents.agent import Agent
+from flowgraph.agents.bare_answer import require_answer
 from flowgraph.agents.nested import NestedFlow
 from flowgraph.agents.steps import step_table
 from flowgraph.blocks.plan import PlanBlock, PlanRecord, PlanSettings
 from flowgraph.flow import Flow
 from flowgraph.models import Model
-from flowgraph.patterns.base import Pattern, require_answer
+from flowgraph.patterns.base import Pattern
 from flowgraph.patterns.transcript import Row, check_output_type, formatted
 from flowgraph.render.plan import DrawablePlan
 from flowgraph.runtime.bridge import run_sync

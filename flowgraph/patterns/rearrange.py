@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from flowgraph.agents.bare_answer import require_answer
 from flowgraph.agents.prompted import Prompted
 from flowgraph.agents.steps import by_name, step_table
 from flowgraph.compiler.graph import Step
 from flowgraph.flow import Flow
-from flowgraph.patterns.base import Pattern, require_answer
+from flowgraph.patterns.base import Pattern
 from flowgraph.patterns.memory import RECALL, REMEMBER, Recall, Remember, recalled
 from flowgraph.patterns.team import awareness, explain_steps, structure
 from flowgraph.patterns.transcript import Row, as_text, calls_in, check_output_type, formatted, role_of
