@@ -1,7 +1,6 @@
 """Turning what a provider or a library raised into a `ModelError` that holds no secret."""
 
 import math
-import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,15 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 from flowgraph.models.base import ModelError
+from flowgraph.runtime.secrets import ambient_secrets, without_secrets
 
 # Finish reasons by which a server says that it gave up partway.
 BROKEN_OFF = {"error", "abort", "insufficient_system_resource", "malformed_function_call", "network_error"}
 
 _LONGEST_MESSAGE = 600
 _HOPELESS_429 = re.compile(r"insufficient_quota|request too large", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"key|token|secret|password|credential|authorization|cookie", re.IGNORECASE)
-# Providers also echo a key with its middle starred out.
-_LOOKS_SECRET = re.compile(r"\bsk-[\w*.-]{6,}|(?<=[?&]key=)[^\s&'\"]+|(?<=://)[^\s/@]+(?=@)")
 
 
 class FormatRefused(ModelError):
@@ -76,20 +73,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from secrets_in(value)
-        elif isinstance(value, str) and _SECRET_NAME.search(name):
-            yield value.removeprefix("Bearer ")
-
-
 def scrub(text: str, secrets: Iterable[str]) -> str:
     """`text` on one line, of readable length, without `secrets` or any key in the environment."""
-    ambient = (secret for secret in secrets_in(dict(os.environ)) if len(secret) >= 8)
-    for secret in sorted({secret.strip() for secret in (*secrets, *ambient)} - {""}, key=len, reverse=True):
-        # A stand-in key such as "x" is hidden only as a whole word, or the message could not be read.
-        pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
-        text = re.sub(pattern, "***", text)
-    text = " ".join(_LOOKS_SECRET.sub("***", text[: 10 * _LONGEST_MESSAGE]).split())
+    text = " ".join(without_secrets(text, [*secrets, *ambient_secrets()])[: 10 * _LONGEST_MESSAGE].split())
     return text if len(text) <= _LONGEST_MESSAGE else text[:_LONGEST_MESSAGE] + "…"

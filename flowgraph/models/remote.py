@@ -9,11 +9,12 @@ from functools import cached_property
 from flowgraph.models import fast_path, through_litellm
 from flowgraph.models.base import Model, ModelError, OnToken, Reply, Request
 from flowgraph.models.endpoint import Endpoint
-from flowgraph.models.failures import FormatRefused, scrub, secrets_in
+from flowgraph.models.failures import FormatRefused, scrub
 from flowgraph.models.loops import off_loop
 from flowgraph.models.prices import Prices
 from flowgraph.models.reply_reader import Chunk, ReplyReader
 from flowgraph.models.request_body import Body, build_body
+from flowgraph.runtime.secrets import secrets_in
 
 _ABOUT_FORMAT = re.compile(r"response.?format|schema|grammar|structured.output|output.format|guided", re.IGNORECASE)
 
