@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
@@ -264,3 +265,8 @@ def test_a_flow_is_served_over_http():
 
     with listening([sys.executable, "-c", NOISY_FLOW]) as url:
         assert asyncio.run(main(url)).content[0].text == "HI"
+
+
+def test_a_dry_run_starts_no_server(shop):
+    assert clerk([shop()], "pretend").run("go", executor=SimpleNamespace(call=print, dry=True)) == "pretend"
+    shop.assert_gone(starts=0)

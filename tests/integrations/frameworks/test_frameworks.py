@@ -1,8 +1,11 @@
 """Real agents of four frameworks, each talking to a provider on loopback. scripts/test-frameworks runs these."""
 
+import asyncio
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import langchain_core.tools
 import pydantic_ai
@@ -14,7 +17,7 @@ from langchain_core.prompts import ChatPromptTemplate
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
-from provider import HANG, Answer, Fail, Provider
+from provider import HANG, Answer, Fail, Provider, Raw
 from pydantic import BaseModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -281,3 +284,25 @@ def test_a_decorated_tool(decorate):
         Flow("city -> weather", {"city": lambda name: name.title(), "weather": weather}).run("rome", store=True).output
         == "sun in Rome"
     )
+
+
+def test_a_dry_run_calls_no_provider(make, server):
+    dry = {"executor": SimpleNamespace(call=print, dry=True), "model": ScriptedModel("pretend")}
+    assert Flow("other", [make(server)]).run("go", **dry).output == "pretend"
+    assert not server.requests
+
+
+@pytest.mark.parametrize("make", [swarms_agent, strands_agent])
+def test_an_agent_with_a_conversation_in_runs_on_several_loops(make, server):
+    flow, tasks = Flow("other", [make(server)]), [f"mark{n}" for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda task: asyncio.run(flow.arun(task)).output, tasks))
+    assert outputs == [f"saw {task}" for task in tasks]
+
+
+def test_pydantic_ai_reports_a_cost_that_it_knows():
+    message = {"role": "assistant", "content": "hi"}
+    reply = {"id": "1", "object": "chat.completion", "created": 1_750_000_000, "model": "gpt-4o"}
+    reply |= {"choices": [{"index": 0, "finish_reason": "stop", "message": message}]}
+    with Provider(Raw(reply | {"usage": {"prompt_tokens": 1000, "completion_tokens": 0, "total_tokens": 1000}})) as s:
+        assert Flow("other", [pydantic_agent(s)]).run("go").usage.cost == pytest.approx(0.0025)
