@@ -16,6 +16,7 @@ from flowgraph.cli.running import (
     Manner,
     ask_about,
     carrying_on,
+    check_name,
     how_to_resume,
     record,
     say_pending,
@@ -47,6 +48,7 @@ def run_batch(
         if batch.output and os.path.exists(batch.output) and os.path.exists(source):  # noqa: SIM102
             if os.path.samefile(batch.output, source):
                 raise InputError(f"The results would overwrite {source}. Give -o another name.")
+    check_name(invocation, batch=True)
     written = ResultsFile(batch.output)
     usages: list[Usage] = []
     asked: set[tuple[str, str]] = set()

@@ -33,7 +33,8 @@ _RUN_OPTIONS = ("concurrency", "timeout", "step_timeout", "max_calls", "max_cost
 
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # an answer that was paid for is not lost to one character
+        # A pipe gets UTF-8 in any locale, as JSON must be, and no answer is lost to one character.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         app(arguments, prog_name="flowgraph")
     except (ValueError, StoreError, ModelError, DrawError, ImportError) as error:  # an ImportError names an extra
@@ -81,7 +82,7 @@ def run(
     encoding: Annotated[str | None, Option(help="The task file's, if not UTF-8.", metavar="NAME")] = None,
     header_line: Annotated[int | None, Option(help="Where a CSV file's header is.", min=1, metavar="N")] = None,
     output: flags.Results = None,
-    image: Annotated[list[str] | None, Option(help="A picture for every agent.", metavar="PATH|URL")] = None,
+    image: flags.Images = None,
     model: flags.Model = None,
     api_key_env: flags.KeyVariable = None,
     as_json: flags.Json = False,
@@ -141,6 +142,7 @@ def resume(
     retry_failed: Annotated[bool, Option("--retry-failed", help="Try again what skip or try went on from.")] = False,
     file: Annotated[str | None, Option(metavar="PATH", help="The workflow file, if it has moved.")] = None,
     output: flags.Results = None,
+    image: flags.Images = None,
     model: flags.Model = None,
     api_key_env: flags.KeyVariable = None,
     as_json: flags.Json = False,

@@ -5,6 +5,7 @@ built from the parser's events, because the library's own loader recurses in C a
 """
 
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -24,9 +25,13 @@ _SAFE_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int"
 _SECRETS = re.compile(
     r"""(?i)((?:key|token|secret|password|authorization)["']?\s*[:=]\s*["']?|://(?=[^\s/@]{1,300}@)|\bsk-)([^"',}@]+)"""
 )
-_QUOTED_UNITS = {'"': r"\\[ntr\s/LPN_vf]|\\x..|\\u....|\\U........|\\.|\S", "'": r"''|\S"}
-_BLANK_ESCAPE = re.compile(r"\\[ntr\sLPN_vf]")
+# What stands for one character between quotes. An escape for white space matches outside a group, and is not counted.
+_QUOTED_UNITS = {'"': r"\\[ntr\sLPN_vf]|(\\x..|\\u....|\\U........|\\.)|", "'": "('')|"}
 _NEEDS_QUOTES = " Text that holds ': ', or starts with a bracket or a quote, goes in quotes or under '|'."
+
+
+class Mistakes(InputError):
+    """A file's mistakes, each with its place."""
 
 
 class Bare(str):
@@ -55,6 +60,7 @@ class Document:
         self.name = name
         self._mistakes: dict[str, int] = {}
         self._complaints = 0  # an alias repeats a mistake, which is listed once
+        self._characters: dict[int, Sequence[int]] = {}
         self._anchors: dict[str, _Part] = {}
         self._root = self._parse()
         self.value = self._root.value
@@ -105,11 +111,13 @@ class Document:
         end leaves out an anchor and a block's header.
         """
         part = self._find(route)
-        remaining = len("".join(str(part.value)[index:].split()))
-        pattern = re.compile(_QUOTED_UNITS.get(part.style, r"\S"), re.DOTALL)
-        units = pattern.finditer(self.text, part.start, part.end - (part.style in _QUOTED_UNITS))
-        starts = [unit.start() for unit in units if not _BLANK_ESCAPE.fullmatch(unit[0])]
-        return starts[-max(remaining, 1)] if 0 < max(remaining, 1) <= len(starts) else part.start
+        if part.start not in self._characters:  # kept, since a long flow may have many mistakes
+            pattern = re.compile(rf"{_QUOTED_UNITS.get(part.style, '')}(\S)", re.DOTALL)
+            units = pattern.finditer(self.text, part.start, part.end - (part.style in _QUOTED_UNITS))
+            self._characters[part.start] = array("q", (unit.start() for unit in units if unit.lastindex))
+        starts = self._characters[part.start]
+        remaining = max(len("".join(str(part.value)[index:].split())), 1)
+        return starts[-remaining] if remaining <= len(starts) else part.start
 
     def is_folded(self, *route: str | int) -> bool:
         """Whether YAML made one line of a text that the file has on several."""
@@ -131,7 +139,7 @@ class Document:
         return part
 
     def _refusal(self) -> InputError:
-        return InputError("\n\n".join(sorted(self._mistakes, key=self._mistakes.__getitem__)))
+        return Mistakes("\n\n".join(sorted(self._mistakes, key=self._mistakes.__getitem__)))
 
     def _fatal(self, message: str, offset: int) -> InputError:
         self.complain(message, offset)
@@ -160,6 +168,8 @@ class Document:
         line = self.text[self.text.rfind("\n", 0, offset) + 1 :].partition("\n")[0]
         if line[: len(line) - len(line.lstrip())].strip(" "):
             advice = " Indent with plain spaces, not with tabs or no-break spaces."
+        elif (pasted := self.text.rfind(":\xa0", 0, offset + 2)) >= 0:
+            offset, advice = pasted + 1, " A no-break space follows this colon. Use a plain space."
         else:
             advice = f"{_NEEDS_QUOTES} Check the indentation too."
         return self._fatal(f"This is not valid YAML: {problem}.{advice}", offset)

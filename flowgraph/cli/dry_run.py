@@ -85,7 +85,7 @@ class _Rehearsal(Model):
             elif node.step.fans_out:
                 wish = partial(self._listed, node)
             references: list[Reference] = [*node.references.values()]
-            if condition := getattr(node.step, "condition", None) or getattr(node.step, "_condition", None):
+            if condition := getattr(node.step, "condition", None):
                 references, wish = [condition], lambda *_: True
             for reference in references:
                 if reference.kind != "task":

@@ -52,6 +52,7 @@ Model = Annotated[
         help="For every agent: a litellm name, NAME@http://host:port/v1 or local/NAME.",
     ),
 ]
+Images = Annotated[list[str] | None, Option(metavar="PATH|URL", help="A picture for every agent.")]
 KeyVariable = Annotated[str | None, Option(metavar="NAME", help="The environment variable with the key for --model.")]
 Results = Annotated[
     str | None, Option("--output", "-o", metavar="PATH", help="A batch's results: .jsonl, .csv or .tsv.")

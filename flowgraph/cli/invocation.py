@@ -38,15 +38,20 @@ class Invocation:
     batch: Batch | None = None
 
     @classmethod
-    def from_origin(cls, origin: dict[str, Any], run_id: str, store: str | None, model: str | None) -> Self:
-        if origin["model_withheld"] and not model:
-            raise InputError(
-                "This run's model has credentials in its address, so it was not stored. Give --model again."
-            )
+    def from_origin(
+        cls, origin: dict[str, Any], run_id: str, store: str | None, model: str | None, options: dict[str, Any]
+    ) -> Self:
+        """`model` and `options` take the place of the stored ones."""
+        for flag in origin["withheld"]:
+            if not (model if flag == "--model" else options.get("images")):
+                raise InputError(
+                    f"This run's {flag} has credentials in its address, so it was not stored. Give it again."
+                )
+        options = origin["options"] | options
         batch = origin["batch"] and Batch(**origin["batch"] | {"tasks": TaskFile(**origin["batch"]["tasks"])})
         # The key was given for the stored model, and goes to no other.
         key_variable = origin["key_variable"] if model in (None, origin["model"]) else None
-        return cls(origin["file"], run_id, store, origin["options"], model or origin["model"], key_variable, batch)
+        return cls(origin["file"], run_id, store, options, model or origin["model"], key_variable, batch)
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -57,16 +62,18 @@ class Invocation:
         )
         return {
             "file": os.path.abspath(self.file),
-            "options": self.options,
-            "model": None if self._withholds_model else self.model,
-            "model_withheld": self._withholds_model,
+            "options": self.options | ({"images": None} if "--image" in self._withheld else {}),
+            "model": None if "--model" in self._withheld else self.model,
+            "withheld": self._withheld,
             "key_variable": self.key_variable,
             "batch": batch and asdict(batch),
         }
 
     @property
-    def _withholds_model(self) -> bool:
-        return bool({"@", "?"} & set((self.model or "").partition("://")[2]))
+    def _withheld(self) -> list[str]:
+        """The options with a password or a query in an address."""
+        given = {"--model": [self.model or ""], "--image": self.options.get("images") or []}
+        return [flag for flag, texts in given.items() if any({"@", "?"} & set(t.partition("://")[2]) for t in texts)]
 
     def load(self, *, dry: bool = False) -> tuple[Flow, dict[str, Any]]:
         """The flow, and the options to run it with."""
@@ -87,7 +94,8 @@ class Invocation:
         return {"store": self.store or True, "run_id": self.run_id, "origin": self.origin}
 
     def resume_command(self, *more: str) -> str:
-        return command("resume", self.run_id, self.store, *["--model", "MODEL"] * self._withholds_model, *more)
+        again = (word for flag in self._withheld for word in (flag, flag.lstrip("-").upper()))
+        return command("resume", self.run_id, self.store, *again, *more)
 
 
 def command(verb: str, run_id: str, store: str | None, *more: str) -> str:

@@ -23,6 +23,7 @@ class ResultsFile:
     def __init__(self, path: str | None) -> None:
         self._path = path
         self._stream: TextIO | None = None if path else sys.stdout
+        self._shares_terminal = not path and sys.stdout.isatty() and sys.stderr.isatty()
         self._delimiter = _DELIMITERS.get(Path(path or "").suffix.lower())
         self._waiting: dict[int, Record] = {}
         self._next = 0
@@ -53,8 +54,10 @@ class ResultsFile:
                 self._stream.close()
 
     def _write_line(self, record: Record) -> None:
+        # The progress display steps aside only for what passes through its own stream.
+        stream = sys.stderr if self._shares_terminal else self._opened()
         with using(self._path or "the results", "write"):
-            terminal.answer(terminal.as_json_text(record, indent=None), self._opened())
+            terminal.answer(terminal.as_json_text(record, indent=None), stream)
 
     def _opened(self) -> TextIO:
         if self._stream is None:

@@ -67,13 +67,12 @@ def resume_run(
     run_id = (runs[0].batch if whole_batch else None) or runs[0].id
     if (origin := latest_origin(runs)) is None:
         raise InputError(f"The run '{run_id}' was started from Python, so only that program can build its flow again.")
-    stored = Invocation.from_origin(origin, run_id, store_path, model)
+    stored = Invocation.from_origin(origin, run_id, store_path, model, options)
     if not (file or os.path.isfile(stored.file)):
         raise InputError(f"The run's workflow file, {stored.file}, is gone. Give its new place with --file.")
     invocation = replace(
         stored,
         file=file or stored.file,
-        options=stored.options | options,
         key_variable=key_variable or stored.key_variable,
     )
     if not (whole_batch and (batch := stored.batch)):

@@ -12,12 +12,14 @@ from typing import Any
 import typer
 
 from flowgraph.cli import terminal
-from flowgraph.cli.errors import DONE, FAILED, INTERRUPTED, PAUSED
+from flowgraph.cli.errors import DONE, FAILED, INTERRUPTED, PAUSED, InputError
+from flowgraph.cli.history import find_runs
 from flowgraph.cli.invocation import Invocation, less_spent
 from flowgraph.cli.terminal import say
 from flowgraph.runtime.approvals import Pending, Reject, record_answers
-from flowgraph.runtime.outcome import RunError, SetupError
+from flowgraph.runtime.outcome import RunError, SetupError, StoreError
 from flowgraph.runtime.result import RunResult
+from flowgraph.runtime.store import Store
 from flowgraph.runtime.usage import Usage
 
 MOST_LISTED = 10
@@ -40,6 +42,7 @@ class Manner:
 
 def run_task(invocation: Invocation, task: Any, manner: Manner, answers: Answers | None = None) -> int:
     flow, options = invocation.load()
+    check_name(invocation, batch=False)
     usages: list[Usage] = []
     asked: set[tuple[str, str]] = set()
     with carrying_on(invocation):
@@ -75,15 +78,18 @@ def carrying_on(invocation: Invocation) -> Iterator[None]:
 
 
 def _has_begun(invocation: Invocation) -> bool:
-    from flowgraph.cli.history import find_runs
-    from flowgraph.runtime.outcome import StoreError
-    from flowgraph.runtime.store import Store
-
     try:
         with Store.open(invocation.store or True, create=False) as store:
             return bool(find_runs(store, invocation.run_id))
     except StoreError:
         return False
+
+
+def check_name(invocation: Invocation, *, batch: bool) -> None:
+    """A run and a batch of one name could not be told apart. This also finds an unusable store, once for all tasks."""
+    with Store.open(invocation.store or True) as store:
+        if store.runs("id = ?" if batch else "batch = ?", invocation.run_id):
+            raise InputError(f"A {'single run' if batch else 'batch'} has the id '{invocation.run_id}'. Use another.")
 
 
 def ask_about(result: RunResult, asked: set[tuple[str, str]]) -> Answers:
@@ -94,8 +100,6 @@ def ask_about(result: RunResult, asked: set[tuple[str, str]]) -> Answers:
 
 
 def record(store_path: str | None, answers_by_run: Mapping[str, Answers]) -> None:
-    from flowgraph.runtime.store import Store
-
     with Store.open(store_path or True, create=False) as store:
         for run_id, answers in answers_by_run.items():
             with store.claim(run_id):

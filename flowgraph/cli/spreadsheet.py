@@ -139,4 +139,6 @@ def _row(record: _Record, columns: dict[int, str], width: int) -> Row:
     cells, fault = record.cells, record.fault
     if record.extent > width:
         fault = f"This row has {record.extent} cells, and the header {width}. Quote cells that hold the delimiter."
-    return Row(record.line, {name: cells[i] if i < len(cells) else "" for i, name in columns.items()}, fault)
+    return Row(
+        record.line, {name: cells[i].rstrip(" ") if i < len(cells) else "" for i, name in columns.items()}, fault
+    )

@@ -13,6 +13,7 @@ from flowgraph.cli.errors import InputError, decode, using
 from flowgraph.cli.spreadsheet import Row, read_csv
 
 _ADVICE = "Save it as UTF-8 (in a spreadsheet, 'CSV UTF-8'), or name its encoding, as in --encoding cp1252."
+_JSON_ADVICE = " JSON has double quotes, and no comments, code fences or trailing commas."
 
 
 class Format(StrEnum):
@@ -35,8 +36,8 @@ class TaskFile:
 
     def rows(self, wanted: Collection[str] = ()) -> list[Row]:
         """A task for each row. `wanted` are the fields that the flow reads."""
-        rows = self._rows(self._text(), self._format("lines"), wanted)
-        if not rows:
+        text = self._text()
+        if not (text.strip() and (rows := self._rows(text, self._format("lines"), wanted))):
             raise InputError(f"{self._name} holds no tasks.")
         return rows
 
@@ -99,7 +100,7 @@ class TaskFile:
         try:
             return _loads(text)
         except json.JSONDecodeError as error:
-            advice = " For one value a line, use --format jsonl." if error.msg == "Extra data" else ""
+            advice = " For one value a line, use --format jsonl." if error.msg == "Extra data" else _JSON_ADVICE
             place = f"{self._name}:{error.lineno}:{error.colno}"
             raise InputError(f"{place}: This is not JSON: {error.msg}.{advice}") from None
         except ValueError as error:
@@ -110,7 +111,7 @@ def _json_row(number: int, line: str) -> Row:
     try:
         return Row(number, _loads(line))
     except json.JSONDecodeError as error:
-        return Row(number, line, f"This is not JSON, at column {error.colno}: {error.msg}.")
+        return Row(number, line, f"This is not JSON, at column {error.colno}: {error.msg}.{_JSON_ADVICE}")
     except ValueError as error:
         return Row(number, line, str(error))
 

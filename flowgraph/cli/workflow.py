@@ -16,7 +16,7 @@ from flowgraph.agents.approval import Approval
 from flowgraph.agents.marks import step, tool
 from flowgraph.agents.steps import as_step
 from flowgraph.cli import user_code
-from flowgraph.cli.document import Document, Route
+from flowgraph.cli.document import Document, Mistakes, Route
 from flowgraph.cli.errors import InputError
 from flowgraph.cli.settings import AgentSettings, MCPSettings, ModelSettings, StepSettings, ToolSettings, read_settings
 from flowgraph.cli.user_code import UnreadStep, UnreadTool
@@ -117,6 +117,8 @@ class _Builder:
         """Report what goes wrong at that place, and go on."""
         try:
             yield
+        except Mistakes:  # there are too many to go on
+            raise
         except (ValueError, TypeError) as error:
             offset = self._document.offset(*route)
             self._document.complain(str(error), offset, upto=None if shown else offset)

@@ -35,7 +35,7 @@ def read(cli, write):
         "name;note\rZoë;late, again\rBo;007\r",
         "name\tnote\nZoë\tlate, again\nBo\t007\n",
         "sep=;\nname;note\nZoë;late, again\nBo;007\n",
-        '\n\nname , note,,\n,,,\nZoë, "late, again",,\n\nBo,007,,\n,,,\n',
+        '\n\nname , note,,\n,,,\nZoë , "late, again",,\n\nBo,007,,\n,,,\n',
         'Tickets of May\n\nname,note\nZoë,"late, again"\nBo,007\n',
         "Tickets, May;\n;\nname;note\nZoë;late, again\nBo;007\n",
     ],

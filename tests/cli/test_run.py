@@ -6,6 +6,7 @@ import select
 import shlex
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -140,6 +141,7 @@ def test_run_id_and_cache(cli, write, server):
     assert [cli("run", "w.yaml", "T", "--run-id", "x", "--cache").status for _ in range(2)] == [0, 0]
     assert (cli("run", "w.yaml", "T", "--cache").status, len(server.requests)) == (0, 2)
     assert "another task" in cli("run", "w.yaml", "U", "--run-id", "x").err
+    assert "A single run has the id" in cli("run", "w.yaml", "--tasks", write("t.txt", "T"), "--run-id", "x").err
 
 
 def test_a_model_with_credentials_must_be_given_again(cli, write, server):
@@ -150,6 +152,14 @@ def test_a_model_with_credentials_must_be_given_again(cli, write, server):
         assert b"hush" not in Path("home/runs.db").read_bytes()
         assert (cli("resume", "x").status, server.requests) == (2, [])
         assert cli("resume", "x", "--model", model).out == "ok\n"
+
+
+def test_a_signed_image_address_must_be_given_again(cli, write, server):
+    image = f"{server.origin}/p.png?signature=hush123"
+    assert cli("run", write("w.yaml", GUARDED), "T", "--image", image).status == 3
+    assert b"hush" not in Path("home/runs.db").read_bytes()
+    assert "--image" in cli("resume", "last", "--approve", "ok").err
+    assert (cli("resume", "last", "--approve", "ok", "--image", image).status, len(server.requests)) == (0, 2)
 
 
 def test_approvals_are_answered_later(cli, write, server):
@@ -249,6 +259,12 @@ def test_a_pipe_gets_the_answer_as_it_is(cli, write, server):
     assert ran.out.isascii() and ran.json["output"] == "\x1b[1m [b]\u2028\x9b"
 
 
+def test_a_pipe_gets_utf_8_in_any_locale(write, spawn, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    process = spawn("run", write("w.yaml", "flow: pass"), "--task-file", write("t.txt", "Zoë"), encoding="utf-8")
+    assert process.communicate()[0] == "Zoë\n"
+
+
 def test_runs_show_view_and_prune(cli, write, server):
     assert (cli("runs", "--json").json, Path("home").exists()) == ([], False)
     cli("run", write("w.yaml", CHAIN), "the task", "--run-id", "done")
@@ -294,3 +310,34 @@ def test_a_workflow_as_an_mcp_tool(write, server, spawn):
     offered, result = asyncio.run(use())
     assert (offered.description, result.content[0].text) == ("Helps.", "ECHO: HI")
     assert "│ ECHO: HI" in spawn("show", "last").communicate()[0]
+
+
+def test_functions_beside_the_file_run_on_ray(write, spawn, monkeypatch, tmp_path):
+    write("deep/mine.py", "import os\ndef where(_):\n    return os.getpid()")
+    write("deep/w.yaml", "flow: where\nsteps: {where: 'mine:where'}")
+    with tempfile.TemporaryDirectory() as short:  # pytest's path is too long for Ray's sockets
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.delenv("RAY_ADDRESS", raising=False)
+        process = spawn("run", "deep/w.yaml", "T", "--executor", "ray")
+        out, err = process.communicate()
+    assert process.returncode == 0, err
+    assert int(out) != process.pid
+
+
+def test_spans_hold_prompts_only_if_asked(write, server, spawn):
+    code = """
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider, export
+        provider = TracerProvider()
+        provider.add_span_processor(export.SimpleSpanProcessor(export.ConsoleSpanExporter(out=open("spans", "w"))))
+        trace.set_tracer_provider(provider)
+        def same(text): return text
+    """
+    write("mine.py", code)
+    write("w.yaml", "flow: a -> same\nagents: {a: }\nsteps: {same: 'mine:same'}")
+    seen = []
+    for options in ([], ["--otel"], ["--otel-content"]):
+        spawn("run", "w.yaml", "private words", *options).communicate()
+        seen.append([part in Path("spans").read_text() for part in ("gen_ai", "private words")])
+    assert seen == [[False, False], [True, False], [True, True]]

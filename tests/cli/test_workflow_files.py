@@ -92,6 +92,7 @@ def test_a_place_in_the_flow_is_found_in_every_style_of_text(cli, write, flow):
         ("flow: a\nagents: {a: }\nsteps: {a: approval}\n", "Two steps are named 'a'"),
         ("flow: a\nagents:\n\ta: {}\n", "not with tabs"),
         ("flow: a\nagents:\n\xa0\xa0a: {}\n", "no-break spaces"),
+        ("name:\xa0x\nflow: a\n", "no-break space follows"),
         ("flow: draft: a\nagents: {a: }\n", "goes in quotes"),
         ("flow: a\nagents:\n  a:\n    prompt: {task}\n", "goes in quotes"),
         ("flow: a\nagents: {a: {prompt: Be brief, then stop.}}\n", "holds a comma"),
@@ -162,6 +163,11 @@ def test_the_limits_on_size_nesting_and_aliases(cli, write):
         checked = cli("check", write("w.yaml", text.encode()))
         assert checked.status == 2
         assert f"FLOWGRAPH_MAX_{limit}" in checked.err
+
+
+def test_many_mistakes_are_cut_off_at_fifty(cli, write):
+    checked = cli("check", write("w.yaml", f"flow: a\nagents: {{a: {{tools: [{'x, ' * 500}]}}}}"))
+    assert len(places(checked)) == checked.err.count("w.yaml:") == 50
 
 
 def test_nested_files_are_limited_and_each_read_once(cli, write, monkeypatch):
@@ -368,3 +374,13 @@ def test_the_schema_for_editors_agrees_with_the_check(cli, write):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(EVERYTHING.replace("context", "contxt")), schema)
     assert set(schema["$defs"]["AgentSettings"]["properties"]) == {*Agent.model_fields, "api_key_env"} - {"name"}
+
+
+@pytest.mark.parametrize("page", ["workflow-files.md", "mcp.md"])
+def test_the_files_in_the_manual_are_sound(cli, write, page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+    examples = re.findall(r"^```yaml\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    assert examples
+    for example in examples:
+        checked = cli("check", write("w.yaml", example))
+        assert checked.status == 0, checked.err
