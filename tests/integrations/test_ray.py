@@ -29,7 +29,7 @@ def cluster():
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("RAY_AUTH_MODE", "disabled")  # or Ray would write a token to the home folder
         patch.setattr(sys, "excepthook", sys.excepthook)
-        nodes = Cluster(shutdown_at_exit=False, enable_token_auth=False)
+        nodes = Cluster(enable_token_auth=False)
         ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import a test module
         try:
             nodes.add_node(node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=1)
