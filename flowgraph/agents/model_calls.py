@@ -98,15 +98,17 @@ class ModelCalls:
             job.check_not_stopped()
         job.run.admit_call(job)
         self._sent_any, job.replayed = True, False
-        usage = _UNANSWERED
+        usage, estimate = _UNANSWERED, None
         try:
             on_token, executor, spans = self._on_token if job.run.streams else None, job.run.executor, job.run.spans
             hosted = executor and isinstance(model, LocalModel) and isinstance(executor, Host)
             completing = _on_host(executor, model, request, on_token) if hosted else model.complete(request, on_token)
             reply = await (traced_reply(spans, model, request, completing) if spans else completing)
             usage = reply.usage
+            if usage.cost is None and reply.finish_reason is None:
+                estimate = model.estimated_cost(request, reply)
         finally:
-            job.run.spend(job, usage)
+            job.run.spend(job, usage, estimate)
         self._note(reply)
         return reply
 

@@ -7,6 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 from flowgraph.runtime.usage import Usage
 
+CHARACTERS_A_TOKEN = 4
+
 T = TypeVar("T")
 Message = dict[str, Any]
 OnToken = Callable[[str], Awaitable[None]]
@@ -44,7 +46,16 @@ class Request:
     def prompt(self) -> str:
         """The text of the first user message."""
         content = next(message["content"] for message in self.messages if message["role"] == "user")
-        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        return _text_of(content)
+
+    @property
+    def estimated_tokens(self) -> int:
+        said = sum(len(_text_of(m.get("content"))) + len(str(m.get("tool_calls", ""))) for m in self.messages)
+        return (said + len(str(self.tools)) + len(str(self.schema or ""))) // CHARACTERS_A_TOKEN
+
+
+def _text_of(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content or ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +110,10 @@ class Model(ABC):
     def priced(self) -> bool:
         """Whether replies will carry a cost, which `max_cost` needs."""
         return False
+
+    def estimated_cost(self, request: Request, reply: Reply) -> float | None:
+        """What to hold against `max_cost` for a reply that broke off before it reported its usage."""
+        return None
 
     def check(self) -> None:  # noqa: B027
         """Raise `ModelError` if a call is bound to fail, as for a missing key. Runs before any step does."""

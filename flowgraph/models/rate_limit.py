@@ -9,7 +9,6 @@ from flowgraph.models.base import Request, Watcher
 from flowgraph.models.waiting import Clock, Gate, PerClock
 
 _MINUTE = 60.0
-_CHARACTERS_A_TOKEN = 4
 _FIRST_GUESS_AT_A_REPLY = 1000
 
 
@@ -39,7 +38,7 @@ class RateLimit:
     async def reserve(self, request: Request, watcher: Watcher) -> "Booking":
         """Wait for room in the current minute."""
         window = self._windows.current()
-        booking = Booking(window, _prompt_tokens(request) if self.tpm else 0, request.max_tokens)
+        booking = Booking(window, request.estimated_tokens if self.tpm else 0, request.max_tokens)
         await window.pass_through(partial(window.admit, booking), watcher)
         return booking
 
@@ -115,12 +114,3 @@ class _Window(Gate):
     def learn(self, beyond_prompt: int) -> None:
         """Follow the larger replies, since too low a guess breaks the limit and too high a one only delays."""
         self.reply_tokens = max(beyond_prompt, (self.reply_tokens or 0) * 9 // 10)
-
-
-def _prompt_tokens(request: Request) -> int:
-    characters = len(str(request.tools)) + len(str(request.schema or ""))
-    for message in request.messages:
-        content = message.get("content") or ""
-        characters += len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
-        characters += len(str(message.get("tool_calls", "")))
-    return characters // _CHARACTERS_A_TOKEN

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from functools import cached_property
 
 from flowgraph.models import fast_path, through_litellm
-from flowgraph.models.base import Model, ModelError, OnToken, Reply, Request
+from flowgraph.models.base import CHARACTERS_A_TOKEN, Model, ModelError, OnToken, Reply, Request
 from flowgraph.models.endpoint import Endpoint
 from flowgraph.models.failures import FormatRefused, scrub
 from flowgraph.models.loops import off_loop
@@ -37,6 +37,17 @@ class RemoteModel(Model):
     @property
     def priced(self) -> bool:
         return self._prices.known
+
+    def estimated_cost(self, request: Request, reply: Reply) -> float | None:
+        written = len(str(reply.message)) // CHARACTERS_A_TOKEN
+        return self._prices.cost(
+            prompt=request.estimated_tokens,
+            cache_read=0,
+            cache_written=0,
+            output=written,
+            reasoning=0,
+            service_tier=None,
+        )
 
     def check(self) -> None:
         endpoint = self._endpoint

@@ -32,13 +32,14 @@ tool_call_key: ContextVar[tuple[Job, str] | None] = ContextVar("flowgraph_tool_c
 """Set in a tool call. A replayed call starts no run, so runs are numbered within a call and not within the step."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Program(Generic[R]):
     """A compiled flow that can be run."""
 
     body: Body
     source: str
     result_type: type[R]
+    _prepared = False
 
     async def run(
         self,
@@ -122,7 +123,11 @@ class Program(Generic[R]):
             if parent.run.loop is not run.loop:
                 root.clocks = ()
         needed = _cull(root, options.targets) if options.targets else None
-        if not run.inline:
+        if parent is None and self.body.checks and not self._prepared:
+            # The first time, steps load libraries and tables, which would hold up every other run on the loop.
+            await on_thread(self._prepare, run, needed)
+            self._prepared = True
+        elif not run.inline:
             self._prepare(run, needed)
         if options.executor == "ray":
             run.executor = await on_thread(start_ray)

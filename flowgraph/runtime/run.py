@@ -172,12 +172,13 @@ class Run:
         for _, budget in budgets:
             budget.calls += 1
 
-    def spend(self, job: Job, usage: Usage) -> None:
+    def spend(self, job: Job, usage: Usage, estimate: float | None = None) -> None:
+        """Budgets are charged the `estimate` where the cost is unknown."""
         job.usage += usage
         for run in self.outward():
             run.usage += usage
             if run.budget:
-                run.budget.spend(usage.cost)
+                run.budget.spend(estimate if usage.cost is None else usage.cost)
 
     def note_caught(self, frame: Frame) -> None:
         """List a failure that a block goes on from, and store it, so that a resume does not repeat what follows."""

@@ -53,7 +53,7 @@ def parse(source: str) -> Body:
 
 def _stray(problems: Problems, text: str, error: UnexpectedCharacters) -> FlowError:
     position = Position(error.line, error.column)
-    if error.char == ">" and text[error.pos_in_stream - 1 : error.pos_in_stream] in ("–", "—", "−"):
+    if error.char == ">" and text[: error.pos_in_stream].endswith(("–", "—", "−")):
         return problems.fatal("This arrow has a long dash.", Position(error.line, error.column - 1), "->")
     if error.char in "\"'“”„‘’":
         return problems.fatal("This quote is never closed.", position)

@@ -6,11 +6,12 @@ import json
 import re
 
 import pytest
-from helpers import agents
 from pydantic import BaseModel, Field
 
 from flowgraph import Agent, Context, Flow, ModelError, RunError, ToolError, tool
 from flowgraph.testing import ScriptedModel, call_tool
+from helpers import agents
+from provider import Answer, Provider
 
 
 def results_of(request):
@@ -183,3 +184,14 @@ def test_images_reach_every_agent(tmp_path):
     assert [r.messages[0]["content"][1]["image_url"]["url"] for r in model.requests] == [
         f"data:image/png;base64,{pixel}"
     ] * 2
+
+
+def test_a_cut_stream_is_retried_under_max_cost_and_is_not_free():
+    def last_event(max_cost):
+        with Provider(Answer("word " * 50, cut="drop"), "whole") as server:
+            flow = Flow("a", [Agent(name="a", model="gpt-4o", base_url=server.url)])
+            return list(flow.stream("T", max_cost=max_cost))[-1]
+
+    assert last_event(1).result.output == "whole"
+    with pytest.raises(RunError, match="has spent"):
+        last_event(0.0001)

@@ -2,10 +2,10 @@ import enum
 
 import networkx as nx
 import pytest
-from helpers import Gauge, agents, schema
 
 from flowgraph import Agent, Flow, RunError, step
 from flowgraph.testing import ScriptedModel
+from helpers import Gauge, agents, schema
 
 ROWS = [f"row-{n:04}" for n in range(300)]
 

@@ -4,11 +4,11 @@ from typing import Literal
 
 import networkx as nx
 import pytest
-from helpers import agents
 from pydantic import BaseModel
 
 from flowgraph import Agent, Flow, FlowError, limits
 from flowgraph.syntax import format_flow, parse
+from helpers import agents
 
 CASES = json.loads(files("flowgraph.grammar").joinpath("cases.json").read_text("utf-8"))
 STEPS = dict.fromkeys(CASES["steps"], lambda value: value)

@@ -10,10 +10,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import Gauge, agents
 
 from flowgraph import Agent, Context, Flow, ModelError, RunError, SetupError, limits, step
 from flowgraph.testing import ScriptedModel, call_tool
+from helpers import Gauge, agents
 
 
 def boom(value):
