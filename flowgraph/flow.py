@@ -101,18 +101,23 @@ class Flow(DrawableFlow):
         return iterate_sync(self._batches(task, options))
 
     async def amap(
-        self, tasks: Iterable[Any], *, on_result: Callable[[int, Result], None] | None = None, **options: Any
+        self,
+        tasks: Iterable[Any],
+        *,
+        on_result: Callable[[int, Result], None] | None = None,
+        images_by_task: Sequence[Any] | None = None,
+        **options: Any,
     ) -> list[Result]:
         if isinstance(tasks, str | Mapping):
             raise TypeError("map takes a list of tasks. For one task, use run.")
         tasks = list(tasks)
         with showing_progress(options.pop("progress", None), self.body, len(tasks)) as watchers:
-            return await self.program.map(tasks, Options.of(options), watchers, on_result)
+            return await self.program.map(tasks, Options.of(options), watchers, on_result, images_by_task)
 
     def map(self, tasks: Iterable[Any], **options: Any) -> list[Result]:
         """A result for each task, in order, under one `concurrency` and one budget. A failure is a failed result.
 
-        `on_result(index, result)` is called as each task ends.
+        `on_result(index, result)` is called as each task ends. `images_by_task` has an image, a list or `None` for each.
         """
         return run_sync(self.amap(tasks, **options))
 

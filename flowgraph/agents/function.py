@@ -14,6 +14,7 @@ from flowgraph.agents.signature import UserFunction
 from flowgraph.compiler.graph import Schema, Step
 from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.codec import Codec
+from flowgraph.runtime.executors import drained
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import LimitError, StoreError, describe
 from flowgraph.runtime.places import place_of
@@ -99,6 +100,7 @@ class FunctionStep(Step):
             if journal:
                 journal.redaction.note_raised(job.run, error)
             raise
+        value = drained(value)
         if journal and job.key:
             kind, text, value = self._codec.round_trip(value)
             if job.frames:

@@ -11,7 +11,7 @@ from flowgraph.models import InvalidReply
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.launch import Program
 from flowgraph.runtime.options import Options
-from flowgraph.runtime.outcome import StepError
+from flowgraph.runtime.outcome import RunError, StepError
 from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.values import plain
 
@@ -48,8 +48,11 @@ class Delegate(Prompted):
     takes_slot = False
     inner: Body
 
-    def __init__(self, name: str, step: Step, prompt: str | None = None, output: Schema | None = None) -> None:
+    def __init__(
+        self, name: str, step: Step, prompt: str | None = None, output: Schema | None = None, retries: int = 0
+    ) -> None:
         super().__init__(prompt)
+        self._retries = retries
         if isinstance(step, Prompted):  # another framework's agent, which is to get that text and no more
             step = step.varied(context="input")
         self.inner = step.inner if isinstance(step, NestedFlow) else compile_step(name, step)
@@ -62,7 +65,17 @@ class Delegate(Prompted):
         return self._output.schema if self._output else self.inner.schema
 
     async def run(self, job: Job) -> Any:
-        value = (await self._program.run_inline(job, "".join(self.parts(job)), Options())).output
+        text = "".join(self.parts(job))
+        for _ in range(self._retries):
+            result = await self._program.run(text, Options(images=job.run.images))
+            try:
+                result.raise_for_status()
+                return self._checked(result.output)
+            except (RunError, StepError) as error:
+                await job.report("retry", error=str(error))
+        return self._checked((await self._program.run_inline(job, text, Options())).output)
+
+    def _checked(self, value: Any) -> Any:
         if self._output is None:
             return value
         try:

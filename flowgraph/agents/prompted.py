@@ -56,7 +56,9 @@ class Prompted(Step):
         return "its input alone" if self.context == "input" else ", ".join(self.context) or "nothing"
 
     def parts(self, job: Job) -> Parts:
-        notes = self.notes(job) if self.notes else ()
+        notes = [*self.notes(job)] if self.notes else []
+        if self.task and not self._reads_task(job.node):
+            notes.insert(0, Section("task", "task", self.task.value))
         if self.template is None:
             sections = self.sections(job)
             # A fan-out's item stays last, so that the prompts of its items share a prefix for providers to cache.
@@ -64,6 +66,11 @@ class Prompted(Step):
             return render([*sections[:cut], *notes, *sections[cut:]])
         filled = [to_text(self._read(job, p.reference)) if isinstance(p, Placeholder) else p for p in self.template]
         return [*filled, "\n\n", *render(notes)] if notes else filled
+
+    def _reads_task(self, node: Node) -> bool:
+        if self.context == "input":
+            return not node.parents
+        return node.reads_all or any(reference.kind == "task" for reference in node.references.values())
 
     def sections(self, job: Job) -> list[Section]:
         if self.context == "input":
@@ -75,7 +82,7 @@ class Prompted(Step):
         if self.task:
             sections = [Section("task", "task", self.task.value), *(s for s in sections if s.kind != "task")]
         if history := job.run.history:
-            said = "\n\n".join(f"{m.get('name') or m['role']}: {to_text(m['content'])}" for m in history)
+            said = "\n\n".join(f"{m['role']}: {to_text(m['content'])}" for m in history)
             sections.insert(0, Section("conversation", "conversation", said))
         return sections
 

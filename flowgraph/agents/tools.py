@@ -7,7 +7,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
@@ -105,8 +105,8 @@ class FunctionTool(Tool):
             parameter = user.signature.parameters[name]
             default = ... if parameter.default is parameter.empty else parameter.default
             told: dict[str, Any] = {"description": described[name]} if described.get(name) else {}
-            # Under an alias, since pydantic reserves names such as `schema` and `copy`.
-            fields[f"p{number}"] = (user.resolve(parameter.annotation), Field(default, alias=name, **told))
+            # Under an alias, since pydantic reserves names such as `schema` and `copy`. The default may be a `Field`.
+            fields[f"p{number}"] = (Annotated[user.resolve(parameter.annotation), Field(alias=name, **told)], default)
         try:
             self._model: type[BaseModel] = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
             self.parameters = self._model.model_json_schema(schema_generator=_WithoutTitles)

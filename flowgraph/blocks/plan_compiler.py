@@ -15,6 +15,7 @@ from flowgraph.compiler import compile_flow
 from flowgraph.compiler.graph import Body, Node, Step
 from flowgraph.compiler.lower import Lowering, Unknown
 from flowgraph.models import InvalidReply, check_schema
+from flowgraph.models.validation import unbounded_patterns
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import StepError
 from flowgraph.syntax import FlowError, ast
@@ -106,7 +107,9 @@ def _faults_of_form(plan: Plan, team: Team) -> list[str]:
 
 def _worker(step: PlanStep, agents: Mapping[str, Step], team: Team, faults: list[str]) -> Step:
     schema = step.output_schema or None
-    if schema and (broken := check_schema(schema)):
+    if schema and (
+        broken := check_schema(schema) or [f"leave out the pattern {p!r}" for p in unbounded_patterns(schema)]
+    ):
         faults.append(f"The output_schema of '{step.id}' is not valid: {'; '.join(broken)}")
         return Unknown()
     worker = agents.get(canonical(step.agent))
@@ -115,7 +118,7 @@ def _worker(step: PlanStep, agents: Mapping[str, Step], team: Team, faults: list
         faults.append(f"The step '{step.id}' names the unknown agent '{step.agent}'. {known}")
         worker = Agent(name="unknown").as_step()  # so that the step's prompt is still checked
     if not isinstance(worker, AgentStep):
-        return Delegate(canonical(step.agent), worker, step.prompt, schema)
+        return Delegate(canonical(step.agent), worker, step.prompt, schema, team.max_retries)
     changes: dict[str, Any] = {"prompt": step.prompt, "context": None, "retries": team.max_retries}
     return worker.agent.replace(**changes, output=schema or worker.agent.output).as_step()
 

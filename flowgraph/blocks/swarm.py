@@ -125,8 +125,11 @@ class SwarmBlock(Block):
                 "To pass on what it found, add on_limit=continue."
             )
         if self._on_limit == "stop":
-            job.run.stop_reason = reason
-            job.run.root.stop(cancel=False)
+            for run in job.run.outward():
+                run.stop_reason = reason
+                run.root.stop(cancel=False)
+                if not run.inline:
+                    break
         found = "".join(render(_findings(job.frames)))
         # A timeout would not strike at the same moment again, and later steps build on this.
         if self._on_limit == "continue" and reason in self._timeouts and job.run.journal and job.key:

@@ -1,9 +1,13 @@
 """Checking values against a JSON Schema, and the schema itself. No `$ref` is ever fetched."""
 
 import json
+import re
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
+
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from flowgraph.models.schemas import Schema, map_schema
 
@@ -47,8 +51,39 @@ def _compile(text: str) -> "tuple[Validator | None, tuple[str, ...]]":
     draft = validators.validator_for(schema, default=Draft202012Validator)
     meta = draft(draft.META_SCHEMA, format_checker=draft.FORMAT_CHECKER)
     faults = list(dict.fromkeys(map(_describe, islice(meta.iter_errors(schema), _MOST_ERRORS)))) or _ref_faults(schema)
+    draft = validators.extend(draft, {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
     # An empty registry has no way to retrieve; the default one would go to the network.
     return (None, tuple(faults)) if faults else (draft(schema, registry=Registry()), ())
+
+
+@lru_cache(maxsize=512)
+def _linear_matcher(pattern: str) -> Callable[[str], Any] | None:
+    """Python's engine can take hours on a pattern as plain as `^(\\w+ ?)*$`, and nothing can interrupt it."""
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+    except (SchemaError, ValueError):  # look-around and back-references
+        return None
+
+
+def _check_pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator["ValidationError"]:
+    from jsonschema import ValidationError
+
+    if isinstance(value, str) and not (_linear_matcher(pattern) or re.compile(pattern).search)(value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def unbounded_patterns(schema: Schema) -> list[str]:
+    """The patterns of a sound schema that cannot be matched in linear time, which a model's own may not hold."""
+    found: list[str] = []
+
+    def visit(node: Schema) -> Schema:
+        found.extend(node.get("patternProperties", ()))
+        if "pattern" in node and not _linear_matcher(node["pattern"]):
+            found.append(node["pattern"])
+        return node
+
+    map_schema(schema, visit)
+    return found
 
 
 def _ref_faults(schema: Schema) -> list[str]:

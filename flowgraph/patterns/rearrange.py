@@ -5,32 +5,25 @@ from __future__ import annotations
 import warnings
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from contextlib import aclosing, closing
-from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any
 
 from flowgraph.agents.bare_answer import require_answer
-from flowgraph.agents.prompted import Prompted
-from flowgraph.agents.steps import by_name, step_table
-from flowgraph.compiler.graph import Step
+from flowgraph.agents.steps import by_name
 from flowgraph.flow import Flow
+from flowgraph.patterns.arrangement import Arrangement
 from flowgraph.patterns.base import Pattern
-from flowgraph.patterns.memory import RECALL, REMEMBER, Recall, Remember, recalled
+from flowgraph.patterns.memory import REMEMBER
+from flowgraph.patterns.stream import StreamReader
 from flowgraph.patterns.team import awareness, explain_steps, structure
 from flowgraph.patterns.transcript import Row, as_text, calls_in, check_output_type, formatted, role_of
 from flowgraph.result import Result
 from flowgraph.runtime.bridge import enclosing_job, run_sync
-from flowgraph.runtime.events import Event
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import StorePath, check_number
 from flowgraph.runtime.outcome import RunError, StoreError
-from flowgraph.runtime.reading import One, last_completed
-from flowgraph.runtime.view import Section
-from flowgraph.syntax import ast, parse
+from flowgraph.runtime.reading import last_completed
 from flowgraph.syntax.names import canonical
-
-_EVENT_NAMES = {"step_start": "agent_start", "token": "token", "retry": "retry", "step_end": "agent_end"}
 
 
 class BatchError(RunError):
@@ -42,53 +35,6 @@ class BatchError(RunError):
         super().__init__(message, first.result, first.step, first.cause)
         self.results = results
         self.errors = errors
-
-
-@dataclass(frozen=True)
-class _Setup:
-    """All that the compiled flow depends on. An edit makes a new one, so a run in flight keeps its own."""
-
-    text: str
-    agents: tuple[tuple[str, Any], ...]
-    max_loops: int
-    team_awareness: bool
-    memory: Any
-    name: str
-    description: str
-
-    @cached_property
-    def written(self) -> Flow:
-        return Flow(self.text, dict(self.agents), name=self.name, description=self.description)
-
-    @cached_property
-    def flow(self) -> Flow:
-        plain = self.max_loops == 1 and not self.team_awareness and self.memory is None
-        return self.written if plain else self.build({})
-
-    def build(self, custom_tasks: Mapping[str, Any]) -> Flow:
-        layout = structure(self.written.body)
-        steps: dict[str, Step] = {
-            name: step.varied(notes=partial(self._notes, layout)) if isinstance(step, Prompted) else step
-            for name, step in step_table(dict(self.agents)).items()
-        }
-        used = {node.step_name or node.name for node in self.written.body.walk()}
-        for name, task in custom_tasks.items():
-            step = steps.get(canonical(name))
-            if canonical(name) not in used or not isinstance(step, Prompted):
-                raise ValueError(f"custom_tasks names '{name}', which is not an agent in the flow.")
-            steps[canonical(name)] = step.varied(task=One(task))
-        tree = parse(self.text)
-        if self.max_loops > 1 or self.memory is not None:
-            rounds = ast.Block("loop", options=(ast.Option("max", ast.Word(str(self.max_loops))),), body=tree)
-            tree = ast.Body((rounds,))
-        if self.memory is not None:
-            steps |= {RECALL: Recall(self.memory), REMEMBER: Remember(self.memory)}
-            tree = ast.Body((ast.Chain((ast.Name(RECALL), rounds, ast.Name(REMEMBER))),))
-        return Flow(tree, steps, name=self.name, description=self.description)
-
-    def _notes(self, layout: str, job: Job) -> list[Section]:
-        team = [Section("team", "team", f"{awareness(job.node)}\n\n{layout}".strip())] if self.team_awareness else []
-        return team + (recalled(job) if self.memory is not None else [])
 
 
 class AgentRearrange(Pattern):
@@ -124,7 +70,7 @@ class AgentRearrange(Pattern):
         self.autosave = autosave
         self.time_enabled = time_enabled
         self.message_id_on = message_id_on
-        self._last_setup: _Setup | None = None
+        self._last_setup: Arrangement | None = None
         self._warned = False
 
     def set_custom_flow(self, flow: str | None) -> None:
@@ -147,9 +93,9 @@ class AgentRearrange(Pattern):
             raise ValueError(f"Agent '{agent_name}' is not registered.")
         self.agents = {name: agent for name, agent in self.agents.items() if name != canonical(agent_name)}
 
-    def _setup(self) -> _Setup:
+    def _setup(self) -> Arrangement:
         settings = (self.max_loops, self.team_awareness, self.memory_system, self.name, self.description)
-        setup, last = _Setup(self.flow, tuple(self.agents.items()), *settings), self._last_setup
+        setup, last = Arrangement(self.flow, tuple(self.agents.items()), *settings), self._last_setup
         self._last_setup = setup = last if last and last == setup else setup
         return setup
 
@@ -201,7 +147,9 @@ class AgentRearrange(Pattern):
     def concurrent_run(
         self, tasks: Iterable[Any], img: Any = None, max_workers: int | None = None, **options: Any
     ) -> list[Any]:
-        results = self.to_flow().map(tasks, **self._options(img, {"concurrency": max_workers} | options))
+        shared, own = (None, img) if isinstance(img, list | tuple) else (img, None)
+        options = {"concurrency": max_workers, "images_by_task": own} | options
+        results = self.to_flow().map(tasks, **self._options(shared, options))
         outputs: list[Any] = [None] * len(results)
         errors: dict[int, RunError] = {}
         for index, result in enumerate(results):
@@ -217,16 +165,18 @@ class AgentRearrange(Pattern):
         self, task: Any, img: Any = None, with_events: bool = False, custom_tasks: Any = None, **options: Any
     ) -> Generator[Any]:
         """`(agent_name, token)` pairs as they arrive, or with `with_events` a dict for each start, token and end."""
+        reader = StreamReader(with_events)
         with closing(self._flow_for(custom_tasks).stream(task, **self._options(img, options))) as events:
             for event in events:
-                yield from _streamed(event, with_events)
+                yield from reader.read(event)
 
     async def arun_stream(
         self, task: Any, img: Any = None, with_events: bool = False, custom_tasks: Any = None, **options: Any
     ) -> AsyncGenerator[Any]:
+        reader = StreamReader(with_events)
         async with aclosing(self._flow_for(custom_tasks).astream(task, **self._options(img, options))) as events:
             async for event in events:
-                for streamed in _streamed(event, with_events):
+                for streamed in reader.read(event):
                     yield streamed
 
     def _flow_for(self, custom_tasks: Mapping[str, Any] | None) -> Flow:
@@ -271,15 +221,3 @@ def _last_calls(frame: Frame) -> Iterator[Job]:
         job = frame.jobs[(sink.parents[0] if sink.name == REMEMBER else sink).index]
         inner = last_completed(job) if job.node.step.exports and not job.node.step.fans_out else None
         yield from _last_calls(inner) if inner else [job]
-
-
-def _streamed(event: Event, with_events: bool) -> Iterator[Any]:
-    if event.result:
-        require_answer(event.result)
-    if event.type not in _EVENT_NAMES or not event.job or event.job.node.step.exports or not event.job.node.step.shown:
-        return
-    if with_events:
-        details = {"token": {"token": event.text}, "step_end": {"output": event.output}}.get(event.type, {})
-        yield {"type": _EVENT_NAMES[event.type], "agent": event.step, **details}
-    elif event.type == "token":
-        yield event.step, event.text

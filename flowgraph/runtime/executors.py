@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
+from types import GeneratorType
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from flowgraph.runtime.extras import require_extra
@@ -19,6 +20,7 @@ from flowgraph.runtime.outcome import StepError
 
 T = TypeVar("T")
 _IDLE_SECONDS = 10
+_READ_ONCE = (GeneratorType, map, filter, zip, enumerate, reversed)
 
 in_worker = threading.Event()
 """Set while this process runs a function for a driver elsewhere, whose limits a run started here would escape."""
@@ -77,13 +79,24 @@ async def on_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     value, error = await asyncio.get_running_loop().run_in_executor(_threads, call)
     if error:
         raise error
-    # A lambda or a decorator may hand back a coroutine.
-    return await value if inspect.isawaitable(value) else value
+    return await completed(value)
+
+
+def drained(value: Any) -> Any:
+    """A generator as a list. It can be read only once, and an output may have many readers."""
+    return list(value) if isinstance(value, _READ_ONCE) else value
+
+
+async def completed(value: Any) -> Any:
+    """The value behind what a call returned: a lambda or a decorator may hand back a coroutine or a generator."""
+    if inspect.isasyncgen(value):
+        return [part async for part in value]
+    return drained(await value if inspect.isawaitable(value) else value)
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, BaseException | None]:
     try:
-        return function(*args, **kwargs), None
+        return drained(function(*args, **kwargs)), None
     except BaseException as error:  # as a value, because a future refuses `StopIteration` and would never end
         return None, error
 

@@ -61,9 +61,12 @@ class Program(Generic[R]):
         options: Options,
         listeners: Sequence[Listener] = (),
         on_result: Callable[[int, R], None] | None = None,
+        images_by_task: Sequence[Any] | None = None,
     ) -> list[R]:
         """A run for each task, under one `concurrency` and one budget."""
         tasks = list(tasks)
+        if images_by_task is not None and len(images_by_task) != len(tasks):
+            raise ValueError(f"There are {len(images_by_task)} images for {len(tasks)} tasks. Give one for each task.")
         batch = options.run_id or new_run_id()
         seen: Counter[str] = Counter()
         results: dict[int, R] = {}
@@ -75,6 +78,8 @@ class Program(Generic[R]):
                 name = digest(task).hex()[:12]
                 seen[name] += 1
                 own = replace(options, run_id=f"{batch}/{name}-{seen[name]}") if options.store or not job else options
+                if images_by_task and (image := images_by_task[index]):
+                    own = replace(own, images=[*(own.images or ()), *(image if isinstance(image, list) else [image])])
                 results[index] = await self._run(task, own, job, shared, listeners, raise_interrupts=False)
                 if on_result:
                     on_result(index, results[index])

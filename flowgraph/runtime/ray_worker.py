@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import redirect_stdout
 from typing import Any
 
-from flowgraph.runtime.executors import in_worker
+from flowgraph.runtime.executors import completed, drained, in_worker
 from flowgraph.runtime.ray_parcel import Packed, Parcel
 
 
@@ -20,7 +20,8 @@ def perform(packed: Packed) -> bytes:
         with redirect_stdout(sys.stderr):
             function, args, kwargs = parcel.unpack(packed)
             value = function(*args, **kwargs)
-            return parcel.success(asyncio.run(_awaited(value)) if inspect.isawaitable(value) else value)
+            needs_loop = inspect.isawaitable(value) or inspect.isasyncgen(value)
+            return parcel.success(asyncio.run(completed(value)) if needs_loop else drained(value))
     except (Exception, SystemExit, asyncio.CancelledError) as error:  # Ray cancels with `KeyboardInterrupt`
         return parcel.failure(error)
     finally:

@@ -195,3 +195,33 @@ def test_a_cut_stream_is_retried_under_max_cost_and_is_not_free():
     assert last_event(1).result.output == "whole"
     with pytest.raises(RunError, match="has spent"):
         last_event(0.0001)
+
+
+def test_a_tools_defaults_may_be_fields():
+    def look(query: str = Field(description="What to find."), most: int = Field(3, ge=1)):
+        return f"{query} {most}"
+
+    model = ScriptedModel([call_tool("look", query="q") + call_tool("look", query="q", most=0), "done"])
+    Agent(name="a", model=model, tools=[look])("T")
+    parameters = model.requests[0].tools[0].parameters
+    assert (parameters["required"], parameters["properties"]["query"]["description"]) == (["query"], "What to find.")
+    fine, refused = results_of(model.requests[1])
+    assert fine == "q 3" and "greater than or equal to 1" in refused
+
+
+def test_generators_become_lists():
+    def rows():
+        yield from "ab"
+
+    async def pages():
+        yield "one"
+
+    assert Flow("rows -> len, len", [rows, len]).run().output == [2, 2]
+    model = ScriptedModel([call_tool("pages"), "done"])
+    Agent(name="a", model=model, tools=[pages])("T")
+    assert results_of(model.requests[1]) == ['["one"]']
+
+
+def test_a_pattern_cannot_hang_the_run():
+    model = ScriptedModel(['"' + "word " * 30 + '."', '"two words"'])
+    assert Agent(name="a", model=model, output={"type": "string", "pattern": "^([a-z]+ ?)*$"})("T") == "two words"

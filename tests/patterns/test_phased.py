@@ -3,10 +3,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import Gauge, agents, schema
 
 from flowgraph import Agent, Flow, ModelError, PhasedFanOutWorkflow, PhasedFanOutWorkflowError
 from flowgraph.testing import ScriptedModel
+from helpers import Gauge, agents, schema
 
 
 def plan_of(*phases, **more):
@@ -70,6 +70,7 @@ def test_a_plan_runs_and_a_failed_item_is_recorded():
         (plan_of({"id": "a"}, {"id": "b", "for_each": "5"}), "not in scope"),
         (plan_of({"id": "a", "output_schema": {"type": "objekt"}}), "output_schema"),
         (plan_of({"id": "a", "output_schema": {"$ref": "http://localhost:1/s.json"}}), "output_schema"),
+        (plan_of({"id": "a", "output_schema": {"pattern": "^(?=a)(a+)+$"}}), "leave out the pattern"),
         (plan_of({"id": "a"}, return_steps=["z"]), "return_steps"),
         (plan_of({"id": "a", "model": "gpt-4o"}), "model"),
         (plan_of({"id": "a"}, inline_agents=[{"name": "own", "system_prompt": "s"}]), "not allowed"),
@@ -172,3 +173,17 @@ def test_as_a_block_and_as_a_step():
     model = ScriptedModel([plan_of({"id": "a", "prompt": "shout {task}"}), "answer"])
     assert Flow("plan(lead, w, max_agents=2)", team).run("t", model=model).output == "answer"
     assert "SHOUT T" in model.prompts()[1]
+
+
+def test_a_worker_that_is_a_function_is_retried_too():
+    outcomes = [ValueError(), "not JSON", '{"ok": true}']
+
+    def w(prompt):
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    model = ScriptedModel([plan_of({"id": "a", "output_schema": schema(ok=bool)}), "answer"])
+    flow = PhasedFanOutWorkflow(model, agents=[w])
+    flow.run("T")
+    assert flow.last_run["outputs"] == {"a": {"ok": True}}

@@ -4,10 +4,11 @@ import json
 
 import pytest
 import yaml
-from helpers import Gauge, agents
 
 from flowgraph import Agent, AgentRearrange, Approval, BatchError, Flow, RunError
 from flowgraph.testing import ScriptedModel
+from helpers import Gauge, agents
+from provider import Answer, Provider
 
 SAYS = {"a": "A one", "b": "B two", "c": "C three"}
 
@@ -201,3 +202,27 @@ def test_a_pause_is_never_taken_for_an_answer():
 def test_as_a_step_it_gives_its_answer():
     system, _ = rearrange("a -> b", name="team")
     assert Flow("team -> size", {"team": system, "size": len}).run("T").outputs == {"team": "B two", "size": 5}
+
+
+def test_a_list_of_images_has_one_for_each_task():
+    system, model = rearrange("a")
+    system.batch_run(["x", "y"], img=["https://example.com/x.png", "https://example.com/y.png"])
+    sent = {r.prompt: [part["image_url"]["url"][-5:] for part in r.messages[0]["content"][1:]] for r in model.requests}
+    assert sent == {"x": ["x.png"], "y": ["y.png"]}
+    with pytest.raises(ValueError, match="one for each task"):
+        system.batch_run(["x", "y"], img=["https://example.com/x.png"])
+
+
+@pytest.mark.parametrize(
+    ("second", "streamed"), [("one two three four", "one two three four"), ("other", "one two\nother")]
+)
+def test_pairs_hold_no_text_twice_after_a_retry(second, streamed):
+    with Provider(Answer("one two three four", cut="end"), second) as server:
+        assert "".join(token for _, token in rearrange("a", server.model)[0].run_stream("T")) == streamed
+
+
+def test_a_custom_task_reaches_an_agent_that_would_not_read_the_task():
+    model = ScriptedModel()
+    team = [Agent(name="a", prompt="Go."), Agent(name="b", context="input")]
+    AgentRearrange(team, "a -> b").run("T", custom_tasks={"a": "own", "b": "own"}, model=model)
+    assert [prompt.count("own") for prompt in model.prompts()] == [1, 1]

@@ -1,10 +1,10 @@
 import asyncio
 
 import pytest
-from helpers import agents
 
 from flowgraph import Agent, Flow, RunError, Swarm
 from flowgraph.testing import ScriptedModel, call_tool, handoff
+from helpers import agents
 
 PING_PONG = {"a": handoff("b", "ping"), "b": handoff("a", "pong")}
 
@@ -110,3 +110,9 @@ def test_a_flow_as_a_member_sees_the_findings_and_ends_the_swarm():
 def test_on_limit_continue_passes_on_what_there_is():
     result = Flow("swarm(a, b, max_handoffs=1, on_limit=continue) -> pass", team(PING_PONG)[0]).run("T")
     assert result.status == "completed" and "pong" in result.output
+
+
+def test_on_limit_stop_ends_the_flows_around_it():
+    inner = Flow("swarm(a, b, max_handoffs=1, on_limit=stop)", team(PING_PONG)[0], name="inner")
+    result = Flow("inner -> len", [inner, len]).run("T")
+    assert (result.status, result.stop_reason, list(result.outputs)) == ("stopped", "max_handoffs", ["inner"])
