@@ -193,7 +193,7 @@ class Each(Block):
         if not isinstance(values, list | tuple | range):
             holds = "holds" if so_far.rows else "is"
             raise StepError(f"each needs a list, but '{self._over and self._over.text}' {holds} {brief(values)}.")
-        rows = Rows(values, giver, job.frame.task)
+        rows = Rows(values, giver)
         items = (
             Item(value, so_far.origins, (*so_far.position, index), (*so_far.rows, (rows, index)), None, so_far.sources)
             for index, value in enumerate(values)

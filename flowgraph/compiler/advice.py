@@ -5,7 +5,7 @@ from itertools import islice
 
 from flowgraph.compiler.ancestry import fan_outs_behind, latest_ancestors
 from flowgraph.compiler.graph import Body, Node, Reference
-from flowgraph.compiler.sights import MOST_NAMES, listed
+from flowgraph.compiler.sights import MOST_NAMES, fan_outs_left_out, listed
 from flowgraph.syntax.ast import Position
 
 Advice = tuple[str, Position]
@@ -49,7 +49,8 @@ def _repeated(body: Body, around: list[Node], lists_before: list[Node]) -> Itera
         own = set(islice(fan_outs_behind(around), 4 * MOST_NAMES))
         whole = [text for text, used in node.references.items() if _is_whole_list(used, over_lists, own)]
         if node.reads_all:
-            others = (each for each in lists_before if each not in own and not _is_inside(each, over_lists[-1]))
+            unseen = own | fan_outs_left_out(around)
+            others = (each for each in lists_before if each not in unseen and not _is_inside(each, over_lists[-1]))
             whole += [name for each in others for name in islice(each.step.arms[0].exports, MOST_NAMES)]
         if whole:
             yield (

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from flowgraph.runtime.values import digest, fields_of, to_json
+from flowgraph.runtime.lineage import Lineage
+from flowgraph.runtime.values import digest
 
 if TYPE_CHECKING:
     from flowgraph.runtime.job import Job
@@ -18,10 +19,9 @@ if TYPE_CHECKING:
 class Rows:
     """A list that a fan-out runs over, and the step that gave it."""
 
-    def __init__(self, values: Sequence[Any], giver: Job | None, task: Any) -> None:
+    def __init__(self, values: Sequence[Any], giver: Job | None) -> None:
         self.values = values
         self._giver = giver
-        self._task = task
 
     @cached_property
     def tags(self) -> list[str]:
@@ -35,33 +35,8 @@ class Rows:
         return tags
 
     @cached_property
-    def lineage(self) -> set[int]:
-        """The ids of the lists that its items came from: itself, what a function made it of, any that holds them."""
-        lists = {id(self.values)}
-        earlier = [self._task]
-        if giver := self._giver:
-            earlier += [giver.frame.input, *(giver.frame.jobs[node.index].value for node in giver.node.ancestors())]
-        while giver and giver.node.step.kind in ("function", "pass", "approval") and len(giver.node.parents) < 2:
-            if not (giver.node.reads_input and isinstance(giver.input, list | tuple)):
-                break
-            lists.add(id(giver.input))
-            giver = giver.frame.jobs[giver.node.parents[0].index] if giver.node.parents else None
-        for other in (found for value in earlier for found in _lists_in(value)):
-            if id(other) not in lists and len(other) >= len(self.values) and self._texts <= set(map(to_json, other)):
-                lists.add(id(other))
-        return lists
-
-    @cached_property
-    def _texts(self) -> set[str]:
-        return set(map(to_json, self.values))
-
-
-def _lists_in(value: Any) -> Iterator[Sequence[Any]]:
-    if isinstance(value, list | tuple):
-        yield value
-    elif fields := fields_of(value):
-        for field in fields.values():
-            yield from _lists_in(field)
+    def lineage(self) -> Lineage:
+        return Lineage(self.values, self._giver)
 
 
 @dataclass(slots=True)

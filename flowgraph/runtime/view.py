@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowgraph.compiler.graph import Node
@@ -24,18 +24,19 @@ class Section(NamedTuple):
     round: int | None = None
 
 
-def ancestry(job: Job) -> Iterator[Section]:
+def ancestry(job: Job, left_out: Iterable[Job | None] = ()) -> Iterator[Section]:
     """The task, then each ancestor's output, then the items, outermost first."""
     levels = [job]
     while levels[0].frame.outer and levels[0].frame.owner:
         levels.insert(0, levels[0].frame.owner)
     origins = origins_of(job.frame)
     items = [level.frame for level in levels if level.frame.body.item_name]
-    whole_items = {frame.item.giver for frame in (*items, *origins.values()) if frame.item}
+    unseen = {frame.item.giver for frame in (*items, *origins.values()) if frame.item}
+    unseen.update(left_out)
 
     def outputs(jobs: list[Job], number: int | None = None) -> Iterator[Section]:
         for ancestor in jobs:
-            for node, value in _shown(ancestor, origins, whole_items).items():
+            for node, value in _shown(ancestor, origins, unseen).items():
                 yield Section("item" if node.step.fans_out else "output", _title(node), value, number)
 
     yield Section("task", "task", job.frame.task)
@@ -52,8 +53,9 @@ def ancestry(job: Job) -> Iterator[Section]:
 
 def visible(job: Job) -> list[Section]:
     """`ancestry` without the lists that the job's items came from, so that a prompt holds one row and not all."""
-    sections = list(ancestry(job))
-    lists = [rows.lineage for item in _items_behind(job.frame) for rows, _ in item.rows]
+    lineages = [rows.lineage for item in _items_behind(job.frame) for rows, _ in item.rows]
+    sections = list(ancestry(job, (each for lineage in lineages for each in lineage.fan_outs)))
+    lists = [lineage.lists for lineage in lineages]
     if not lists:
         return sections
     trimmed = [section._replace(value=_without(section.value, lists)) for section in sections]
@@ -79,6 +81,8 @@ def _shown(job: Job, origins: Origins, left_out: set[Job | None]) -> dict[Node, 
         return inside(last_completed(job))
     if (origin := origins.get(job)) and origin.item:
         return {job.node: origin.item.value} | inside(origin)
+    if job in left_out:
+        return {}
     rows = [inside(frame) for frame in job.frames]
     ran = {node for row in rows for node in row}
     nodes = [n for n in step.arms[0].walk() if n in ran or (not ran and n.step.shown and not n.step.exports)]

@@ -1,10 +1,10 @@
 import math
 
 import pytest
-from helpers import agents, schema
 
 from flowgraph import Agent, Flow, step
 from flowgraph.testing import ScriptedModel
+from helpers import agents, schema
 
 
 def look_up(term: str) -> str:
@@ -72,6 +72,7 @@ Model calls
         (REVIEW, "lister without files, the item of lister.files that it came from", "NOTE one.py", "two.py bugs"),
         ("rows -> each(rows) { a } -> each(a) { verify }", "the item of rows that it came from", "p a's", "q"),
         ("rows -> unique -> each(unique) { verify }", "", "p", "q"),
+        ("rows -> each(rows) { a } -> unique -> each(unique) { verify }", "", "a's", "q ["),
         ("rows -> fixed -> each(fixed) { verify }", "rows", '"p" "q" own', "[" * 2),
         ("each(2) { a } -> each(2) { verify }", "a (of every item)", "[\"a's", "from"),
         (
@@ -145,6 +146,7 @@ def test_bounds(source, least, most):
         ("try { each(task) { a } } else { pass } -> each(task) { b }", "'b' is sent all of a for every item"),
         ("lister -> each(lister.files) { a } -> each(a) { checker }", "'checker' is sent all of lister"),
         (REVIEW, None),
+        ("each(task) { a } -> unique -> each(unique) { b }", None),
         ("lister -> each(lister.files) { note_checker }", None),
         ("each(5) { a } -> each(task) { b }", None),
         ("a -> searcher -> title", None),

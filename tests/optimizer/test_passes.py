@@ -3,12 +3,12 @@
 import asyncio
 
 import pytest
-from helpers import agents, schema
 
 from flowgraph import Agent, Flow, step, tool
 from flowgraph.compiler import optimize
 from flowgraph.compiler.schedule import Timing, Wait
 from flowgraph.testing import ScriptedModel, run_in_virtual_time
+from helpers import agents, schema
 
 
 def starts(source, steps, *, slow=(), script=None, task=("x", "y"), **options):

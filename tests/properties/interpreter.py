@@ -45,6 +45,7 @@ class Node:
     calls: frozenset = frozenset()  # its own and all before it
     time: float = 0
     within: tuple = ()
+    here: object = None  # the pass that it is in
 
     @property
     def kind(self):
@@ -234,6 +235,7 @@ class Interpreter:
             node.input = one_or_list([parent.value for parent in node.parents]) if node.parents else here.input
             node.calls = start.calls.union(*(parent.calls for parent in node.parents))
             node.time = max([start.time, *(parent.time for parent in node.parents)])
+            node.here = here
             node.within = (*start.within, node)
             try:
                 node.value, node.ok = getattr(self, f"run_{node.kind}")(node, here), True
@@ -313,6 +315,7 @@ class Interpreter:
         items = [level for level, _ in levels if level.item_name]
         behind = [*items, *here.origins.values()]
         hidden, givers = [rows for done in behind for rows in done.lists], {done.giver for done in behind}
+        givers |= {each for each in hidden if isinstance(each, Node)}
         seen = [here.task]
         for level, inner in levels:
             for other in [*(n for done in level.earlier or () for n in done.nodes), *inner.ancestors()]:
@@ -335,6 +338,8 @@ class Interpreter:
             return inside(node.passes[-1])
         if node in origins:
             return [(None, origins[node].item), *inside(origins[node])]
+        if node in givers:
+            return []
         rows = [dict(inside(done)) for done in node.passes]
         return [
             (order, [row.get(order) for row in rows]) for order in sorted({o for row in rows for o in row} - {None})
@@ -372,18 +377,47 @@ class Interpreter:
             yield {"item": value, "position": position, "origins": origins, "giver": giver}
             return
         for n, item in enumerate(value or ()):
-            yield {"item": item, "position": (*position, n), "origins": origins, "lists": (value, *self.made_of(giver))}
+            yield {
+                "item": item,
+                "position": (*position, n),
+                "origins": origins,
+                "lists": (value, *self.made_of(value, giver)),
+            }
 
-    def made_of(self, node):
-        """The lists that plain code turned into the node's output."""
-        while node and len(node.parents) < 2 and isinstance(node.input, list):
-            spec = self.case.specs[node.unit.name] if node.kind == "name" else None
-            if not (node.kind == "pass" or (spec and spec.kind in ("function", "approval"))):
-                return
-            if spec and spec.kind == "function" and spec.sees != "input":
-                return
-            yield node.input
-            node = node.parents[0] if node.parents else None
+    def made_of(self, rows, node, was_read=False):
+        """The lists and the fan-outs that plain code turned into `rows`, going back from the node's output."""
+        if node is None:
+            return
+        if was_read:
+            yield from material(node.value, rows)
+        spec = self.case.specs[node.unit.name] if node.kind == "name" else None
+        if node.kind == "each":
+            yield node
+            for done in node.passes:
+                yield from done.lists
+                for earlier in done.origins.keys() - node.here.origins.keys():
+                    yield from self.made_of(rows, earlier)
+        elif node.is_open:
+            for sink in node.passes[-1].sinks:
+                yield from self.made_of(rows, sink, was_read)
+        elif node.kind == "pass" or (spec and spec.kind == "approval"):
+            yield from self.input_made_of(rows, node, was_read)
+        elif spec and spec.kind == "function":
+            if spec.sees == "input":
+                yield from self.input_made_of(rows, node, True)
+            for found in (find(name, node.ancestors(), node.here) for name in spec.reads):
+                giver = getattr(found, "each", None) or getattr(found, "node", None)
+                yield from self.made_of(rows, giver, True) if giver else material(value_of(found, (), {}), rows)
+
+    def input_made_of(self, rows, node, was_read):
+        here = node.here
+        if givers := node.parents or (here.earlier and here.earlier[-1].sinks):
+            for giver in givers:
+                yield from self.made_of(rows, giver, was_read)
+        elif here.outer and not here.item_name:
+            yield from self.input_made_of(rows, here.block, was_read)
+        elif was_read:
+            yield from material(here.input, rows)
 
     def run_route(self, node, here):
         value = read(node.unit.arguments[0].text, node.ancestors(), here)
@@ -453,6 +487,13 @@ class Interpreter:
 
 def planned(step):
     return f"each({step['for_each']}, on_error=skip) {{ {step['id']} }}" if "for_each" in step else step["id"]
+
+
+def material(value, rows):
+    if isinstance(value, dict):
+        lists = [inner for inner in value.values() if isinstance(inner, list)]
+        return [inner for inner in lists if len(inner) == len(rows) or any(item in rows for item in inner)]
+    return [value] if isinstance(value, list) else []
 
 
 def without(value, hidden):

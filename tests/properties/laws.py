@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from properties.interpreter import Interpreter
-
 from flowgraph import Result, RunError
 from flowgraph.testing import run_in_virtual_time
 from flowgraph.testing.cases import gist
+from properties.interpreter import Interpreter
 
 PLENTY = 100_000  # slots, and virtual seconds
 

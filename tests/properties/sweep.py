@@ -7,9 +7,8 @@ import argparse
 import sys
 from collections import Counter
 
-from properties.laws import LAWS, PLENTY, Trial
-
 from flowgraph.testing import random_flow
+from properties.laws import LAWS, PLENTY, Trial
 
 
 def trial_of(seed):

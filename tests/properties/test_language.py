@@ -1,11 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
-from properties.effort import examples
 
 from flowgraph import Agent, Flow, FlowError
 from flowgraph.syntax import ast, format_flow, parse
 from flowgraph.syntax.names import canonical
 from flowgraph.testing import flows
+from properties.effort import examples
 
 AWKWARD = [
     "a",

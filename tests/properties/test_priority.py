@@ -1,10 +1,10 @@
 import networkx as nx
 from hypothesis import given
 from hypothesis import strategies as st
-from properties.effort import examples
 
 from flowgraph import Agent, Flow
 from flowgraph.testing import ScriptedModel, run_in_virtual_time
+from properties.effort import examples
 
 WRAPPINGS = ["%", "each(1) { % }", "try { % } else { pass }", "loop(max=1) { each(1) { % } }", "in_%"]
 

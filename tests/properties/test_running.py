@@ -1,11 +1,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
+from flowgraph.testing import flows
 from properties.effort import examples
 from properties.laws import LAWS, PLENTY, Trial
 from properties.sweep import broken_laws
-
-from flowgraph.testing import flows
 
 paces = st.integers(0, 20)
 limits = st.sampled_from([PLENTY, 1, 2, 3])
