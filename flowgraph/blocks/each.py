@@ -175,7 +175,7 @@ class Each(Block):
         value = value_of(found, so_far.origins, self.source)
         giver = None if found is None or isinstance(found, Many) else found.job
         if not levels:
-            yield _Lot(1, [replace(so_far, value=value, giver=giver)])
+            yield _Lot(1, [replace(so_far, value=value, giver=giver, absent=found is None)])
         elif value is not None or not (found is None or self.source.declared or so_far.sources):
             if isinstance(value, int) and not isinstance(value, bool) and not so_far.sources and value >= 0:
                 if value > self._most:

@@ -47,3 +47,4 @@ class Item:
     rows: tuple[tuple[Rows, int], ...] = ()  # the lists that it was taken from, and where
     giver: Job | None = None  # the step whose whole output it is
     sources: tuple[Any, ...] = ()  # the frames of the fan-outs that it has just come through
+    absent: bool = False  # it stands for a step that failed or did not run, and reads as that step does

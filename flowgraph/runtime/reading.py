@@ -76,7 +76,7 @@ def find(reference: Reference, reader: Frame) -> Found:
         frame = frame.outer
     if reference.node is None:
         assert frame.item
-        return One(frame.item.value)
+        return None if frame.item.absent else One(frame.item.value)
     if reference.kind == "previous":
         if frame.previous is None:
             return find(reference.first_round, reader) if reference.first_round else None

@@ -29,3 +29,12 @@ def test_a_run_of_exactly_the_limit_goes_through(monkeypatch):
     monkeypatch.setattr(limits, "nodes", 15)
     with pytest.raises(RunError, match="too many nodes"):
         flow.run()
+
+
+@pytest.mark.parametrize("inner", ["half.rows", "item.rows"])
+def test_a_skipped_item_has_no_rows_under_either_of_its_names(inner):
+    flow = Flow(
+        f"each(2, on_error=skip) {{ half }} -> each(half) {{ each({inner}) {{ one }} }}",
+        {"half": lambda n: {"rows": [1 / n]}, "one": one},
+    )
+    assert flow.run().output == [[], [1]]
