@@ -128,7 +128,8 @@ def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
         name = SPELLINGS.get(spelling, spelling)
         if name not in Agent.model_fields:
             near = nearest(name, [*Agent.model_fields, *SPELLINGS])
-            raise AgentError(f"An agent has no setting '{spelling}'." + (f" Did you mean '{near}'?" if near else ""))
+            advice = f" Did you mean '{near}'?" if near else f" Its settings are {', '.join(Agent.model_fields)}."
+            raise AgentError(f"An agent has no setting '{spelling}'." + advice)
         if fields.setdefault(name, value) != value:
             raise AgentError(f"The setting '{name}' is given twice, under two spellings.")
     return fields

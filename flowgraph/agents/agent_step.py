@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.agents.conversation import Conversation, image_parts
@@ -13,6 +13,7 @@ from flowgraph.agents.tools import Tool, ToolSource, as_tool, by_wire_name
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
 from flowgraph.models import Model, ModelError, resolve_model
+from flowgraph.models.resolve import says_where_it_runs
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.run import Run
 from flowgraph.runtime.secrets import secrets_in
@@ -70,9 +71,20 @@ class AgentStep(Prompted):
 
     def endpoint_for(self, other: str | Model) -> dict[str, Any]:
         """What carries over to another model. The agent's key was given for its own server, and goes to no other."""
-        if self.agent.base_url and isinstance(other, str) and "://" not in other and not other.startswith("local/"):
+        if self.agent.base_url and not says_where_it_runs(other):
             return {"base_url": self.agent.base_url, "api_key": self.agent.api_key}
         return {}
+
+    def options_in(self, run: Run) -> Mapping[str, Any]:
+        """Like the key, headers and other credentials in `options` do not follow a run's `model` elsewhere."""
+        options, chosen = self.agent.options, run.model
+        if not options or chosen is None or chosen == self.agent.model or self.endpoint_for(chosen):
+            return options
+        return {
+            name: value
+            for name, value in options.items()
+            if name not in ("extra_headers", "headers", "extra_query") and not any(secrets_in({name: value}))
+        }
 
     def prepare(self, run: Run) -> None:
         run.keys.update(secrets_in({"api_key": self.agent.api_key, **self.agent.options}))

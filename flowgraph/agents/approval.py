@@ -8,7 +8,9 @@ from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.approvals import NEEDS_STORE, ask
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import Interrupt, StoreError
+from flowgraph.runtime.reading import read
 from flowgraph.runtime.run import Run
+from flowgraph.syntax.names import canonical
 
 _VERDICT = {
     "type": "object",
@@ -25,11 +27,13 @@ def require_store(run: Run) -> None:
 class Approval(Step):
     """Passes its input on once a person agrees. A refusal stops the run, and nothing that follows the step starts.
 
-    With `on_reject="continue"` its output is `{approved, reason, value}` for either answer.
+    With `on_reject="continue"` its output is `{approved, reason, value}` for either answer. `of` is a reference to
+    show and pass on in place of its input.
     """
 
     name: str
     on_reject: Literal["stop", "continue"] = "stop"
+    of: str | None = None
 
     kind = "approval"
     takes_slot = False
@@ -48,19 +52,23 @@ class Approval(Step):
         return True
 
     def bind(self, scope: Scope) -> None:
-        scope.read_input()
+        if self.of is None:
+            scope.read_input()
+        else:
+            scope.resolve(canonical(self.of), f"The approval '{scope.node.name}'")
 
     def prepare(self, run: Run) -> None:
         require_store(run)
 
     async def run(self, job: Job) -> Any:
-        refusal = ask(job, job.input)
+        value = job.input if self.of is None else read(job.node.references[canonical(self.of)], job.frame)
+        refusal = ask(job, value)
         reason = "" if refusal is None else refusal.reason
         job.note("approval", approved=refusal is None, reason=reason)
         if self.on_reject == "continue":
-            return {"approved": refusal is None, "reason": reason, "value": job.input}
+            return {"approved": refusal is None, "reason": reason, "value": value}
         if refusal is None:
-            return job.input
+            return value
         for run in job.run.sharing_journal():
             run.stop_reason = "rejected"
         raise Interrupt("stopped")

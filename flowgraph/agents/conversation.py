@@ -111,7 +111,7 @@ class Conversation:
             self._output.schema if self._output else None,
             agent.temperature,
             agent.max_tokens,
-            agent.options,
+            agent.as_step().options_in(job.run),
             agent=agent.name,
             step=job.node.name,
             path=job.frame.path,

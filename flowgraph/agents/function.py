@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import random
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -13,6 +12,7 @@ from pydantic import PydanticUserError
 from flowgraph.agents.signature import UserFunction
 from flowgraph.compiler.graph import Schema, Step
 from flowgraph.compiler.scope import Scope
+from flowgraph.models.throttle import back_off
 from flowgraph.runtime.codec import Codec
 from flowgraph.runtime.executors import drained
 from flowgraph.runtime.job import Job
@@ -118,5 +118,5 @@ class FunctionStep(Step):
                 if job.run.journal:
                     job.run.journal.redaction.note_raised(job.run, error)
                 await job.report("retry", error=describe(error))
-            await job.wait(asyncio.sleep(min(0.1 * 2 ** min(attempt, 8), 10) * random.uniform(0.5, 1)))
+            await job.wait(asyncio.sleep(back_off(attempt + 1)))
         return await self.user.call(job, args, kwargs)

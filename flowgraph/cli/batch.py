@@ -18,11 +18,13 @@ from flowgraph.cli.running import (
     carrying_on,
     check_name,
     how_to_resume,
+    how_to_retry,
     record,
     say_pending,
 )
 from flowgraph.cli.spreadsheet import Row
 from flowgraph.cli.terminal import answer, as_json_text, say
+from flowgraph.compiler.graph import Node
 from flowgraph.flow import Flow
 from flowgraph.render.text import one_line
 from flowgraph.runtime.result import RunResult
@@ -36,6 +38,21 @@ def task_fields(flow: Flow) -> set[str]:
     return {reference.fields[0] for reference in references if reference.kind == "task" and reference.fields}
 
 
+def item_fields(flow: Flow) -> set[str]:
+    """The fields that the flow names in the items of `each(task)`."""
+    return {
+        reference.fields[0]
+        for each in _over_the_task(flow)
+        for node in each.step.arms[0].nodes
+        for reference in node.references.values()
+        if reference.kind == "item" and reference.fields
+    }
+
+
+def _over_the_task(flow: Flow) -> list[Node]:
+    return [node for node in flow.body.nodes if (over := node.step.source) and over.kind == "task" and not over.fields]
+
+
 def run_batch(
     invocation: Invocation, batch: Batch, manner: Manner, answers: Mapping[str, Answers] | None = None
 ) -> int:
@@ -43,6 +60,10 @@ def run_batch(
     rows = batch.tasks.rows(task_fields(flow))
     sound = [index for index, row in enumerate(rows) if not row.fault]
     tasks = [rows[index].task for index in sound]
+    if _over_the_task(flow) and tasks and all(isinstance(task, dict | str) for task in tasks):
+        raise InputError(
+            "This flow goes through the rows itself, with each(task). Use --task-file in place of --tasks."
+        )
     invocation = replace(invocation, batch=replace(batch, size=len(tasks), edition=digest(tasks).hex()))
     for source in (batch.tasks.path, invocation.file):
         if batch.output and os.path.exists(batch.output) and os.path.exists(source):  # noqa: SIM102
@@ -119,7 +140,7 @@ def _conclude(
         tally = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
         say(f"Batch {invocation.run_id}: {tally}." + (f" The results are in {batch.output}." if batch.output else ""))
     if any(len(result.failures) > bool(result.failure) for result in results.values()):
-        say(f"Tasks went on past failed steps. To try those again:\n  {invocation.resume_command('--retry-failed')}")
+        say(f"Tasks went on past failed steps. {how_to_retry(invocation)}")
     if requests := [request for result in results.values() for request in result.pending]:
         say_pending(invocation, requests, listed=not manner.asks)
     if results and (counts["failed"] or counts["cancelled"] or counts["invalid"]):

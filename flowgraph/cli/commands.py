@@ -107,7 +107,7 @@ def run(
 ) -> None:
     """Run a workflow file on a task, or on each row of a task file."""
     options = _run_options(locals())
-    from flowgraph.cli.batch import run_batch, task_fields
+    from flowgraph.cli.batch import item_fields, run_batch, task_fields
     from flowgraph.cli.invocation import Batch, Invocation
     from flowgraph.cli.running import Manner, run_task
     from flowgraph.runtime.run import new_run_id
@@ -125,11 +125,11 @@ def run(
         from flowgraph.cli.dry_run import show_prompts
 
         flow, options = invocation.load(dry=True)
-        rows = source.rows(task_fields(flow)) if tasks else source.as_one_row(task)
+        rows = source.rows(task_fields(flow)) if tasks else source.as_one_row(task, item_fields(flow))
         raise typer.Exit(show_prompts(flow, rows, options, as_json))
     if tasks:
         raise typer.Exit(run_batch(invocation, Batch(source, output), manner))
-    raise typer.Exit(run_task(invocation, source.as_one_row(task)[0].task, manner))
+    raise typer.Exit(run_task(invocation, lambda flow: source.as_one_row(task, item_fields(flow))[0].task, manner))
 
 
 @app.command()
@@ -185,7 +185,7 @@ def _inspect(file: str, imports: bool) -> Workflow:
 def check(file: flags.FileOrText, imports: flags.Imports = False) -> None:
     """Report a workflow's mistakes. Calls no model."""
     flow = _inspect(file, imports).flow
-    answer(f"OK. Steps: {sum(1 for _ in flow.body.walk()):,}. Model calls: {flow.bounds}.")
+    answer(f"OK. Steps: {sum(not node.step.exports for node in flow.body.walk()):,}. Model calls: {flow.bounds}.")
 
 
 @app.command()

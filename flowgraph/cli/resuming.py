@@ -78,7 +78,7 @@ def resume_run(
     if not (whole_batch and (batch := stored.batch)):
         if output:
             raise InputError("-o is for a batch. A single run's answer goes to standard output.")
-        return run_task(invocation, runs[0].task, manner, answers.get(run_id))
+        return run_task(invocation, lambda _: runs[0].task, manner, answers.get(run_id))
     if not os.path.isfile(batch.tasks.path):
         raise InputError(f"The task file {batch.tasks.path} is gone. Repeat `flowgraph run` with --run-id {run_id}.")
     return run_batch(invocation, replace(batch, output=output or batch.output), manner, answers)

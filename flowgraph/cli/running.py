@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from flowgraph.cli.errors import DONE, FAILED, INTERRUPTED, PAUSED, InputError
 from flowgraph.cli.history import find_runs
 from flowgraph.cli.invocation import Invocation, less_spent
 from flowgraph.cli.terminal import say
+from flowgraph.flow import Flow
 from flowgraph.runtime.approvals import Pending, Reject, record_answers
 from flowgraph.runtime.outcome import RunError, SetupError, StoreError
 from flowgraph.runtime.result import RunResult
@@ -40,8 +41,11 @@ class Manner:
         return self.may_ask and terminal.can_ask()
 
 
-def run_task(invocation: Invocation, task: Any, manner: Manner, answers: Answers | None = None) -> int:
+def run_task(
+    invocation: Invocation, task_for: Callable[[Flow], Any], manner: Manner, answers: Answers | None = None
+) -> int:
     flow, options = invocation.load()
+    task = task_for(flow)
     check_name(invocation, batch=False)
     usages: list[Usage] = []
     asked: set[tuple[str, str]] = set()
@@ -111,6 +115,11 @@ def how_to_resume(invocation: Invocation, stop_reason: str | None = None) -> str
     return f"The work so far is stored. To carry on{allowance}:\n  {invocation.resume_command()}"
 
 
+def how_to_retry(invocation: Invocation) -> str:
+    command = invocation.resume_command("--retry-failed")
+    return f"To try them again, and redo the later steps that this changes, effects included:\n  {command}"
+
+
 def say_pending(invocation: Invocation, requests: Sequence[Pending], *, listed: bool) -> None:
     for request in requests[:MOST_LISTED] if listed else ():
         say(terminal.describe_request(request))
@@ -125,9 +134,8 @@ def _conclude(invocation: Invocation, result: RunResult, manner: Manner) -> int:
     passed_over = [failure for failure in result.failures if failure is not result.failure]
     for failure in passed_over[:MOST_LISTED]:
         say(f"warning: {failure}")
-    if passed_over:
-        again = invocation.resume_command("--retry-failed")
-        say(f"The run went on past {len(passed_over)} failed step(s). To try them again:\n  {again}")
+    if passed_over and result.status == "completed":
+        say(f"The run went on past {len(passed_over)} failed step(s). {how_to_retry(invocation)}")
     if cut := result.truncated:
         say(f"warning: The output of {', '.join(dict.fromkeys(cut))} was cut at max_tokens.")
     match result.status:

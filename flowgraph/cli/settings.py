@@ -128,6 +128,7 @@ class StepSettings(CodeSettings):
     retries: int | None = _about("More tries for a function that raises.", ge=0)
     version: str | None = _about("Change it to have a stored run call the function again.")
     on_reject: Literal["stop", "continue"] | None = _about("What a refused approval does.")
+    of: str | None = _about("What an approval shows and passes on, in place of its input.")
 
 
 def _short_for_use(settings: type[CodeSettings]) -> BeforeValidator:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +21,7 @@ def inspected(file_or_text: str, imports: bool) -> Workflow:
     """For the commands that run nothing."""
     if not is_flow_text(file_or_text):
         return Loader(imports=imports, runs=False).load(Path(file_or_text))
-    flow = Flow(file_or_text, [Agent(name, output=Any) for name in set(_names(parse(file_or_text))) if name.strip()])
+    flow = Flow(
+        file_or_text, [Agent(name, output=Any) for name in set(ast.step_names(parse(file_or_text))) if name.strip()]
+    )
     return Workflow(flow, warnings=[f"warning: {warning}" for warning in flow.warnings])
-
-
-def _names(written: ast.Body | ast.Expression) -> Iterator[str]:
-    match written:
-        case ast.Name(name):
-            yield name
-        case ast.Body(parts) | ast.Chain(parts) | ast.Group(parts):
-            for part in parts:
-                yield from _names(part)
-        case ast.Block():
-            bodies = [*filter(None, (written.body, written.fallback)), *(arm.body for arm in written.arms)]
-            if not bodies:  # a swarm or a plan, whose arguments are its members
-                yield from (word.text for word in written.arguments)
-            for body in bodies:
-                yield from _names(body)

@@ -1,6 +1,7 @@
 """Task files: text, lines, CSV, JSON Lines and JSON."""
 
 import json
+import os
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -41,24 +42,29 @@ class TaskFile:
             raise InputError(f"{self._name} holds no tasks.")
         return rows
 
-    def as_one_row(self, argument: str | None) -> list[Row]:
+    def as_one_row(self, argument: str | None, wanted: Collection[str] = ()) -> list[Row]:
         """The whole file as one task, or else the command's argument. A file of rows is their list."""
         if argument is not None and argument != "-":
-            return [Row(1, self._whole(argument))]
+            if Path(argument).suffix.lower() in _BY_ENDING and os.path.isfile(argument):
+                raise InputError(
+                    f"TASK is the name of a file. Use --tasks {argument} for a run a row, or --task-file {argument} "
+                    "for one run. To give the name itself, pipe it in."
+                )
+            return [Row(1, self._whole(argument, wanted))]
         if self.path == "-" and argument is None and sys.stdin.isatty():
             raise InputError(
                 "Give a task: as an argument ('' for none), with --task-file or --tasks, or through a pipe."
             )
         if not (text := self._text().rstrip("\n")).strip():
             raise InputError(f"There is no task: {self._name} is empty. To run without one, give '' as the task.")
-        return [Row(1, self._whole(text))]
+        return [Row(1, self._whole(text, wanted))]
 
-    def _whole(self, text: str) -> Any:
+    def _whole(self, text: str, wanted: Collection[str]) -> Any:
         if (kind := self._format("text")) == "text":
             return text
         if kind == "json":
             return self._json(text)
-        rows = self._rows(text, kind, ())
+        rows = self._rows(text, kind, wanted)
         if faults := [f"{self._name}:{row.line}: {row.fault}" for row in rows if row.fault]:
             raise InputError("\n".join(faults[:10]))
         return [row.task for row in rows]

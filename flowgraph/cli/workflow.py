@@ -203,7 +203,7 @@ class _Builder:
 
     def _step(self, name: str, given: StepSettings, route: Route) -> Any:
         if given.use == "approval":
-            return Approval(name, **self._options(given, route, "an approval", {"on_reject"}))
+            return Approval(name, **self._options(given, route, "an approval", {"on_reject", "of"}))
         if given.use.lower().endswith(FILE_ENDINGS):
             self._options(given, route, "a workflow file", set())
             return self._file(given.use, route)

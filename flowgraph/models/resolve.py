@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from functools import lru_cache
 
 from flowgraph.models.base import Model, ModelError
@@ -10,6 +11,7 @@ from flowgraph.models.endpoint import OPENAI_URL, Endpoint, checked_url
 from flowgraph.models.local import DEFAULT_MODEL, INSTALL_HINT, LocalModel, has_local_extra
 from flowgraph.models.remote import RemoteModel
 
+_TRANSPORTS: dict[str, Callable[[str], Model]] = {"local": LocalModel}  # by the prefix of a name
 _AT_URL = re.compile(r"(.*?)@(\w+://.*)", re.DOTALL)
 _SETTINGS = ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_API_BASE", "FLOWGRAPH_FAST_PATH")
 
@@ -27,6 +29,11 @@ def resolve_model(model: str | Model | None, *, base_url: str | None = None, api
     if not isinstance(model, str):
         raise ModelError(f"a model is a name or a flowgraph.models.Model, not {type(model).__name__}")
     return _resolve(model, base_url, api_key, *map(os.environ.get, _SETTINGS))
+
+
+def says_where_it_runs(model: str | Model) -> bool:
+    """Whether a `base_url` has no bearing on it."""
+    return not isinstance(model, str) or "://" in model or model.partition("/")[0] in _TRANSPORTS
 
 
 def _default(base_url: str | None) -> str:
@@ -55,8 +62,8 @@ def _resolve(
         name = f"{endpoint.model}@{endpoint.place}"
     elif "://" in name:
         raise ModelError("a model at an address is written NAME@http://host:port/v1")
-    elif name.startswith("local/"):
-        return LocalModel(name.removeprefix("local/"))
+    elif "/" in name and (transport := _TRANSPORTS.get(name.partition("/")[0])):
+        return transport(name.partition("/")[2])
     elif base_url is not None:
         prefix, slash, _ = name.partition("/")
         speaks_openai = prefix == "openai" or not (slash and is_provider(prefix))

@@ -1,5 +1,6 @@
 """Checking values against a JSON Schema, and the schema itself. No `$ref` is ever fetched."""
 
+import difflib
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 
 _MOST_ERRORS = 10
 _LONGEST_MESSAGE = 300
+_OTHER_KEYWORDS = {
+    *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly", "nullable"),
+    *("then", "else", "definitions", "dependencies", "additionalItems", "minContains", "maxContains"),
+    *("contentEncoding", "contentMediaType", "contentSchema", "discriminator"),
+}
 
 
 def schema_errors(value: Any, schema: Schema) -> list[str]:
@@ -33,7 +39,7 @@ def schema_errors(value: Any, schema: Schema) -> list[str]:
 def check_schema(schema: Schema) -> list[str]:
     """What is wrong with the schema itself."""
     try:
-        return list(_compile(json.dumps(schema, allow_nan=False))[1])
+        return list(_compile(json.dumps(schema, allow_nan=False))[1]) or _stray_keywords(schema)
     except (TypeError, ValueError) as error:
         return [f"$: not JSON: {error}"]
     except RecursionError:
@@ -84,6 +90,26 @@ def unbounded_patterns(schema: Schema) -> list[str]:
 
     map_schema(schema, visit)
     return found
+
+
+def _stray_keywords(schema: Schema) -> list[str]:
+    """JSON Schema ignores what it does not know, so `{"vote": "string"}` would allow anything."""
+    from jsonschema import Draft202012Validator
+
+    known = {*Draft202012Validator.VALIDATORS, *_OTHER_KEYWORDS}
+    faults: list[str] = []
+
+    def visit(node: Schema) -> Schema:
+        strays = [key for key in node if key not in known and not key.startswith(("x-", "$"))]
+        for key in strays:
+            if near := difflib.get_close_matches(key, known, n=1, cutoff=0.85):
+                faults.append(f"{key!r} is no keyword; did you mean {near[0]!r}?")
+            elif not node.keys() & Draft202012Validator.VALIDATORS:
+                faults.append(f'{key!r} is no keyword; an object\'s fields go in {{"type": "object", "properties": …}}')
+        return node
+
+    map_schema(schema, visit)
+    return faults[:_MOST_ERRORS]
 
 
 def _ref_faults(schema: Schema) -> list[str]:

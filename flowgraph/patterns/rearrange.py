@@ -124,7 +124,7 @@ class AgentRearrange(Pattern):
         return structure(self._setup().written.body)
 
     async def run_async(self, task: Any, img: Any = None, custom_tasks: Any = None, **options: Any) -> Any:
-        return self._format(await self._flow_for(custom_tasks).arun(task, **self._options(img, options)))
+        return self._format(await self._flow_for(custom_tasks).arun(task, **self._options(img, options, custom_tasks)))
 
     arun = run_async
 
@@ -135,8 +135,12 @@ class AgentRearrange(Pattern):
     __call__ = run
 
     def resume(self, run_id: str, store: StorePath = True, answers: Any = None, **options: Any) -> Any:
-        """As `Flow.resume`, with the output formatted. A run that had `custom_tasks` needs them again."""
-        flow = self._flow_for(options.pop("custom_tasks", None))
+        """As `Flow.resume`, with the output formatted."""
+        from flowgraph.runtime.store import Store
+
+        with Store.open(store, create=False) as opened:
+            origin = opened.run(run_id).settings.get("origin") or {}
+        flow = self._flow_for(options.pop("custom_tasks", origin.get("custom_tasks")))
         return self._format(flow.resume(run_id, store, answers, **{"progress": self._progress} | options))
 
     def batch_run(self, tasks: Iterable[Any], img: Any = None, batch_size: int = 10, **options: Any) -> list[Any]:
@@ -166,7 +170,7 @@ class AgentRearrange(Pattern):
     ) -> Generator[Any]:
         """`(agent_name, token)` pairs as they arrive, or with `with_events` a dict for each start, token and end."""
         reader = StreamReader(with_events)
-        with closing(self._flow_for(custom_tasks).stream(task, **self._options(img, options))) as events:
+        with closing(self._flow_for(custom_tasks).stream(task, **self._options(img, options, custom_tasks))) as events:
             for event in events:
                 yield from reader.read(event)
 
@@ -174,7 +178,9 @@ class AgentRearrange(Pattern):
         self, task: Any, img: Any = None, with_events: bool = False, custom_tasks: Any = None, **options: Any
     ) -> AsyncGenerator[Any]:
         reader = StreamReader(with_events)
-        async with aclosing(self._flow_for(custom_tasks).astream(task, **self._options(img, options))) as events:
+        async with aclosing(
+            self._flow_for(custom_tasks).astream(task, **self._options(img, options, custom_tasks))
+        ) as events:
             async for event in events:
                 for streamed in reader.read(event):
                     yield streamed
@@ -186,8 +192,12 @@ class AgentRearrange(Pattern):
     def _progress(self) -> str | None:
         return "log" if self.verbose else None
 
-    def _options(self, img: Any, given: dict[str, Any]) -> dict[str, Any]:
+    def _options(self, img: Any, given: dict[str, Any], custom_tasks: Any = None) -> dict[str, Any]:
         options: dict[str, Any] = {"images": img, "progress": self._progress}
+        if custom_tasks:
+            options["origin"] = {"custom_tasks": dict(custom_tasks)}
+        if given.get("targets") and (self.max_loops > 1 or self.memory_system is not None):
+            raise ValueError("targets cannot be used with max_loops or memory_system, which need the whole flow.")
         # Inside a step, the run is a part of the outer one and is stored with that.
         if self.autosave and "store" not in given and not enclosing_job() and self._default_store_opens():
             options["store"] = True

@@ -14,7 +14,7 @@ def explain_steps(body: Body, source: str, loops: int) -> str:
         label.ljust(width) + ("[sequential]" if count == 1 else f"[parallel, {count} agents]")
         for label, (_, count) in zip(labels, rows, strict=True)
     ]
-    calls = sum(node.step.shown and not node.step.arms for node in body.walk()) * loops
+    calls = sum(_invocations(node) for node in body.nodes) * loops
     total = f"{len(rows)} steps, {calls} agent invocations across {loops} loop(s)."
     return "\n".join([f"Flow: {source}", "", *lines, "", total])
 
@@ -33,6 +33,11 @@ def awareness(node: Node) -> str:
     sides = {"ahead": _neighbours(node, earlier=True), "behind": _neighbours(node, earlier=False)}
     told = [f"Agent {side}: {names}" for side, found in sides.items() if (names := ", ".join(dict.fromkeys(found)))]
     return "Sequential awareness: " + " | ".join(told) if told else ""
+
+
+def _invocations(node: Node) -> int:
+    """For a block, the calls that it is sure to make."""
+    return node.step.bounds(node).min_calls if node.step.head else node.step.shown
 
 
 def _name(node: Node) -> str:

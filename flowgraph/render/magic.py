@@ -1,6 +1,6 @@
 """The `%%flow` cell magic."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -27,7 +27,7 @@ def add_magic(shell: Any, make_flow: Callable[..., DrawableFlow]) -> None:
         others = {name: value for name, value in shell.user_ns.items() if name != variable}
         try:
             tree = parse(cell)
-            made = make_flow(cell, _steps(others, set(_names(tree)), shell.user_ns_hidden), name=variable)
+            made = make_flow(cell, _steps(others, set(ast.step_names(tree)), shell.user_ns_hidden), name=variable)
         except FlowError as error:
             raise UsageError(str(error)) from None
         shell.user_ns[variable] = made
@@ -50,16 +50,3 @@ def _steps(variables: Mapping[str, Any], wanted: set[str], hidden: Mapping[str, 
 
 def _is_step(value: Any) -> bool:
     return callable(value) or isinstance(value, Approval | DrawableFlow)
-
-
-def _names(part: ast.Body | ast.Expression) -> Iterator[str]:
-    match part:
-        case ast.Name(name):
-            yield name
-        case ast.Body(parts) | ast.Chain(parts) | ast.Group(parts):
-            for inner in parts:
-                yield from _names(inner)
-        case ast.Block():
-            yield from (word.text for word in part.arguments if part.kind in ("swarm", "plan"))
-            for body in filter(None, [part.body, part.fallback, *(arm.body for arm in part.arms)]):
-                yield from _names(body)

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from flowgraph.compiler.graph import Body, Node
@@ -20,6 +21,7 @@ from flowgraph.runtime.options import Options
 from flowgraph.runtime.outcome import Failure, Interrupt, LimitError, SetupError, StoreError, describe
 from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.run import Run, Shared, new_run_id
+from flowgraph.runtime.slots import Clock
 from flowgraph.runtime.values import digest
 from flowgraph.syntax import nearest
 from flowgraph.syntax.names import canonical
@@ -150,7 +152,7 @@ class Program(Generic[R]):
                     run.failure = Failure("store", None, str(error), exception=error)  # it costs a map no other task
                     return self.result_type(run, self.source)
             try:
-                await _drive(run, needed)
+                await _drive(run, needed, in_batch=shared.batch is not None)
             except BaseException as error:
                 if run.how_to_resume:
                     error.add_note(run.how_to_resume.strip())
@@ -217,12 +219,15 @@ async def _joining(start: Callable[[Job | None], Awaitable[T]]) -> T:
         await job.regain_slot()
 
 
-async def _drive(run: Run, needed: set[Node] | None) -> None:
+async def _drive(run: Run, needed: set[Node] | None, in_batch: bool) -> None:
     timeout = run.options.timeout
     late = TimeoutError(f"no result within the timeout of {timeout:g} s") if timeout else None
     cut: asyncio.Future[None] = run.loop.create_future()
     root = run.root
     root.on_end = lambda _: None if cut.done() else cut.set_result(None)
+    if timeout and late and in_batch:  # waiting behind the other tasks is not this one's time
+        root.clocks += (Clock(timeout, partial(run.cancel, late)),)
+        timeout = None
     root.start(needed)
     run.slots.grant()
     try:

@@ -35,6 +35,10 @@ class RunError(RuntimeError):
         self.step = step
         self.cause = self.__cause__ = cause
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Sent to another process, it keeps its message and step. A result holds live objects, and stays behind.
+        return RunError, (str(self), None, self.step)
+
 
 class SetupError(RunError, ValueError):
     """A run was refused before any step started, as for a missing key."""

@@ -21,7 +21,7 @@ def perform(packed: Packed) -> bytes:
             function, args, kwargs = parcel.unpack(packed)
             value = function(*args, **kwargs)
             needs_loop = inspect.isawaitable(value) or inspect.isasyncgen(value)
-            return parcel.success(asyncio.run(completed(value)) if needs_loop else drained(value))
+            return parcel.success(asyncio.run(_awaited(completed(value))) if needs_loop else drained(value))
     except (Exception, SystemExit, asyncio.CancelledError) as error:  # Ray cancels with `KeyboardInterrupt`
         return parcel.failure(error)
     finally:

@@ -1,5 +1,6 @@
 """The syntax tree. Positions take no part in equality."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -81,3 +82,19 @@ class Block(Located):
 
 Unit = Name | Pass | Block
 Expression = Unit | Chain | Group
+
+
+def step_names(written: Body | Expression) -> Iterator[str]:
+    """The names that are used as steps, at any depth."""
+    match written:
+        case Name(name):
+            yield name
+        case Body(parts) | Chain(parts) | Group(parts):
+            for part in parts:
+                yield from step_names(part)
+        case Block():
+            bodies = [*filter(None, (written.body, written.fallback)), *(arm.body for arm in written.arms)]
+            if not bodies:  # as a swarm or a plan, whose arguments are its members
+                yield from (word.text for word in written.arguments)
+            for body in bodies:
+                yield from step_names(body)

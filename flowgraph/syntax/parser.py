@@ -68,6 +68,10 @@ def _unexpected(problems: Problems, token: Token, previous: Token | None) -> Flo
         if token.type == "$END":
             return problems.fatal(f"A step is missing after '{previous}'.", position_of(previous))
         return problems.fatal(f"A step is missing between '{previous}' and '{token}'.", position)
+    if token in ("catch", "except") and previous == "}":
+        return problems.fatal(f"'{token}' is not a part of try.", position, "else")
+    if token.type == "_EQUALS":
+        return problems.fatal("'=' cannot stand here. To compare values, use a function step.", position)
     if token.type in _STARTS_A_STEP:
         return problems.fatal(f"'->' or ',' is missing before '{token}'.", position)
     if token.type in _WANTS_A_STEP and (previous is None or previous.type in ("_SEPARATOR", "_LBRACE")):

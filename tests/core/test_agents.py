@@ -38,6 +38,8 @@ def test_both_spellings_pass_and_read():
         ({"prompt": "x", "context": "input"}, "cannot have a context"),
         ({"output": {"type": "objekt"}}, "schema is not valid"),
         ({"tools": [5]}, "A tool is"),
+        ({"output": {"vote": "string"}}, "properties"),
+        ({"output": {"type": "object", "requird": ["vote"]}}, "did you mean .required."),
         ({"tools": [lambda: 1, lambda: 2]}, "Two tools"),
     ],
 )
@@ -225,3 +227,12 @@ def test_generators_become_lists():
 def test_a_pattern_cannot_hang_the_run():
     model = ScriptedModel(['"' + "word " * 30 + '."', '"two words"'])
     assert Agent(name="a", model=model, output={"type": "string", "pattern": "^([a-z]+ ?)*$"})("T") == "two words"
+
+
+def test_credentials_in_options_do_not_follow_another_model():
+    with Provider("own") as own, Provider("other") as other:
+        options = {"extra_headers": {"x-gateway": "secret"}, "seed": 1}
+        agent = Agent(name="a", model="m", base_url=own.url, options=options)
+        assert (agent.run("T", model="m2"), agent.run("T", model=other.model)) == ("own", "other")
+    assert [seen.headers.get("x-gateway") for seen in (*own.requests, *other.requests)] == ["secret", None]
+    assert other.requests[0].body["seed"] == 1

@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from flowgraph import Agent, Context, Flow, ModelError, RunError, SetupError, limits, step
-from flowgraph.testing import ScriptedModel, call_tool
+from flowgraph import Agent, Approval, Context, Flow, ModelError, RunError, SetupError, limits, step
+from flowgraph.testing import ScriptedModel, call_tool, virtual_time
 from helpers import Gauge, agents
 
 
@@ -407,3 +408,28 @@ def test_ctrl_c_ends_the_process_quietly(call):
             assert process.communicate(timeout=20) == ("interrupted\n", "")
         finally:
             process.kill()
+
+
+def test_a_tasks_timeout_does_not_count_its_wait_behind_others():
+    def seconds_of(task):
+        return Gauge(task)(task)
+
+    with virtual_time():
+        results = Flow("each(task) { wait }", {"wait": seconds_of}).map(
+            [[1] * 8] * 2 + [[60]], concurrency=2, timeout=6
+        )
+    assert [result.status for result in results] == ["completed", "completed", "cancelled"]
+
+
+def test_a_run_error_can_be_sent_to_another_process():
+    with pytest.raises(RunError) as caught:
+        Flow("boom", [boom]).run()
+    sent = pickle.loads(pickle.dumps(caught.value))
+    assert (str(sent), sent.step) == (str(caught.value), "boom")
+
+
+def test_an_approval_can_show_an_earlier_output():
+    steps = {"writer": lambda: "draft", "critic": lambda: True, "ok": Approval("ok", of="writer")}
+    flow = Flow("loop(until=critic, max=2) { writer -> critic } -> ok", steps)
+    assert flow.run(store=True, run_id="r").pending[0].input == "draft"
+    assert flow.resume("r", answers={"ok": True}).output == "draft"

@@ -226,3 +226,12 @@ def test_a_custom_task_reaches_an_agent_that_would_not_read_the_task():
     team = [Agent(name="a", prompt="Go."), Agent(name="b", context="input")]
     AgentRearrange(team, "a -> b").run("T", custom_tasks={"a": "own", "b": "own"}, model=model)
     assert [prompt.count("own") for prompt in model.prompts()] == [1, 1]
+
+
+def test_custom_tasks_outlast_a_pause():
+    model = ScriptedModel()
+    system = AgentRearrange([Approval("ok"), *agents("a", model=model)], "ok -> a")
+    with pytest.raises(RunError) as caught:
+        system.run("main", custom_tasks={"a": "own"})
+    system.resume(caught.value.result.run_id, answers={"ok": True})
+    assert model.prompts() == ["own"]
