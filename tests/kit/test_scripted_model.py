@@ -6,10 +6,8 @@ import uuid
 from typing import Annotated, Literal
 
 import pytest
-from helpers import agents, schema
 from hypothesis import given
 from hypothesis import strategies as st
-from properties.effort import examples
 from pydantic import BaseModel, Field
 
 from flowgraph import Agent, Flow, RunError
@@ -29,6 +27,8 @@ from flowgraph.testing import (
     values,
     virtual_time,
 )
+from helpers import agents, schema
+from properties.effort import examples
 
 
 def run(source, steps, model, **options):

@@ -1,11 +1,11 @@
 import pytest
-from helpers import agents, schema
 from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
-from properties.effort import examples
 
 from flowgraph import Agent, Approval, Flow, tool
 from flowgraph.testing import FlowCase, Spec, flows, random_flow, runs
+from helpers import agents, schema
+from properties.effort import examples
 
 
 def smallest(strategy, condition):

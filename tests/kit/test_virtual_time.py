@@ -3,10 +3,10 @@ import threading
 import time
 
 import pytest
-from helpers import agents
 
 from flowgraph import Agent, Flow, RunError
 from flowgraph.testing import ScriptedModel, call_tool, run_in_virtual_time, virtual_time
+from helpers import agents
 
 HOUR = 3600  # a test that fell back on real time would not end
 
