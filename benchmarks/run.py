@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
-import provider
 import workloads as w
+
+import provider
 
 HERE = Path(__file__).resolve().parent
 US = "flowgraph"

@@ -117,7 +117,7 @@ class Flow(DrawableFlow):
     def map(self, tasks: Iterable[Any], **options: Any) -> list[Result]:
         """A result for each task, in order, under one `concurrency` and one budget. A failure is a failed result.
 
-        `on_result(index, result)` is called as each task ends. `images_by_task` has an image, a list or `None` for each.
+        `on_result(index, result)` is called as each task ends. `images_by_task` has each task's own images.
         """
         return run_sync(self.amap(tasks, **options))
 

@@ -192,7 +192,13 @@ class Each(Block):
     def _elements(self, values: Any, giver: Job | None, so_far: Item, job: Job, levels: int) -> Iterator[_Lot]:
         if not isinstance(values, list | tuple | range):
             holds = "holds" if so_far.rows else "is"
-            raise StepError(f"each needs a list, but '{self._over and self._over.text}' {holds} {brief(values)}.")
+            # Showing an iterator would use it up, and make it look like the list that it is not.
+            shown = (
+                f"a {type(values).__name__}; pass list(...) of it"
+                if isinstance(values, Iterator | set)
+                else brief(values)
+            )
+            raise StepError(f"each needs a list, but '{self._over and self._over.text}' {holds} {shown}.")
         rows = Rows(values, giver)
         items = (
             Item(value, so_far.origins, (*so_far.position, index), (*so_far.rows, (rows, index)), None, so_far.sources)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,8 @@ class _Channel:
         # A step that blocks this loop with a sync `run` reports from another, and waiting there would never end.
         while len(self.events) >= _BUFFERED_EVENTS and asyncio.get_running_loop() is self.loop:
             self.drained.clear()
-            await self.drained.wait()
+            with event.job.off_the_clock() if event.job else nullcontext():
+                await self.drained.wait()
         self.events.append(event)
         self.filled.set()
 

@@ -6,7 +6,7 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -49,6 +49,8 @@ class Job:
     _task: asyncio.Task[None] | None = None
     _holding = False
     _lent = 0
+    _excused = 0
+    _ticking = False
     _timed_out = False
     _waits: Sequence[asyncio.Future[Any]] = ()
 
@@ -114,15 +116,22 @@ class Job:
 
     def _hold(self) -> None:
         self._holding = True
-        for clock in self.clocks:
-            clock.start(self.run.loop)
+        if self.clocks:
+            self._sync_clocks()
+
+    def _sync_clocks(self) -> None:
+        ticking = self._holding and not self._excused
+        if ticking != self._ticking:
+            self._ticking = ticking
+            for clock in self.clocks:
+                (clock.start if ticking else clock.pause)(self.run.loop)
 
     def _let_go(self) -> int:
         if not self._holding:
             return 0
         self._holding = False
-        for clock in self.clocks:
-            clock.pause(self.run.loop)
+        if self.clocks:
+            self._sync_clocks()
         return 1
 
     def _launch(self) -> None:
@@ -223,19 +232,26 @@ class Job:
         self._waits = (*self._waits, future)
         if self.frame.stopped:
             future.cancel()
-        paused = self.clocks if queued and self._holding else ()
-        for clock in paused:
-            clock.pause(self.run.loop)
         try:
-            return await future
+            with self.off_the_clock() if queued else nullcontext():
+                return await future
         except asyncio.CancelledError:
             if not self.cancelled:
                 self.check_not_stopped()
             raise
         finally:
             self._waits = tuple(other for other in self._waits if other is not future)
-            for clock in paused:
-                clock.start(self.run.loop)
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """For a wait that is not the step's doing, and does not count against timeouts."""
+        self._excused += 1
+        self._sync_clocks()
+        try:
+            yield
+        finally:
+            self._excused -= 1
+            self._sync_clocks()
 
     @contextmanager
     def lending_slot(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from flowgraph.runtime.outcome import SetupError, StoreError
 from flowgraph.runtime.values import brief, to_json
 from flowgraph.testing import faults
 from flowgraph.testing.faults import Fault
+from flowgraph.testing.names import check_name, names_in
 from flowgraph.testing.scripted import ScriptedModel, ToolCalls, call_tool
 
 T = TypeVar("T")
@@ -56,17 +57,26 @@ class Scenario:
     happenings: list[Happening] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
 
+    def _named(self, name: str) -> list[Happening]:
+        found = [happening for happening in self.happenings if happening.name == name]
+        if not found:
+            check_name(name, set(names_in(self.result.frame.body)))
+        return found
+
     def calls(self, name: str) -> list[Happening]:
         """Each time that the agent replied, or that the function step or tool was called."""
-        return [found for found in self.happenings if found.name == name and found.kind != "answer"]
+        return [found for found in self._named(name) if found.kind != "answer"]
 
     def approved(self, name: str) -> list[Happening]:
         """Each yes to the approval step or tool."""
-        return [found for found in self.happenings if (found.kind, found.name) == ("answer", name) and found.value]
+        return [found for found in self._named(name) if found.kind == "answer" and found.value]
 
     def __repr__(self) -> str:
         ending = self.result.error or self.result.status
         return "\n".join(["<Scenario", *map(str, self.happenings), f"  {ending}>"])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))  # Hypothesis would otherwise list every field of a dataclass
 
 
 class Player:

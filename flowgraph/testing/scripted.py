@@ -74,6 +74,8 @@ class ScriptedModel(Model):
     async def complete(self, request: Request, on_token: OnToken | None) -> Reply:
         by_agent = isinstance(self._script, Mapping)
         reply = self._script.get(request.agent) if by_agent else self._script
+        if by_agent and request.agent not in self._script:
+            self._refuse_a_slip(request)
         with self._lock:
             self.requests.append(request)
             number = self._asked[request.agent * by_agent]
@@ -96,6 +98,16 @@ class ScriptedModel(Model):
         read = sum(len(to_text(sent["content"])) for sent in request.messages) // 4
         usage = Usage(1, read, len(tokens), cost=self._cost)
         return Reply(message | fault.extras, usage, fault.finish_reason) if fault else Reply(message, usage)
+
+    def _refuse_a_slip(self, request: Request) -> None:
+        """A script that was meant for this agent must not give way to a made-up reply."""
+        keys = set(self._script)
+        if keys and keys <= set((request.schema or {}).get("properties", ())) and not keys & set(self._asked):
+            raise ModelError(f"a dict is a script for each agent. For one JSON reply, write [{self._script!r}].")
+        # Only swapped letters or another case: names such as judge1 and judge2 are near each other too.
+        for key in keys:
+            if sorted(key.casefold()) == sorted(request.agent.casefold()) and key not in self._asked and key.isalpha():
+                raise ModelError(f"the script has '{key}', and the agent is called '{request.agent}'.")
 
     def _seconds(self, request: Request) -> float:
         latency = self._latency

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from flowgraph.agents.output import Output
 from flowgraph.compiler.examples import example_of
 from flowgraph.flow import Flow
+from flowgraph.syntax import nearest
 from flowgraph.testing.cases import FlowCase
 from flowgraph.testing.clock import run_in_virtual_time
 from flowgraph.testing.faults import Fault
+from flowgraph.testing.names import check_name, names_in
 from flowgraph.testing.random_flows import BLOCKS, write_flow
 from flowgraph.testing.scenario import FAULTS, Player, Scenario
 
@@ -73,6 +75,10 @@ def runs(
         raise TypeError(f"runs sets '{min(taken)}' itself.")
     if options.get("store", True) is not True:
         raise TypeError("runs keeps each run in a temporary store of its own, so store can only be True.")
+    known = set(names_in(flow.body))
+    for name in replies or ():
+        if nearest(name, known):  # any other may be an agent that a function calls
+            check_name(name, known)
 
     @st.composite
     def scenarios(draw: st.DrawFn) -> Scenario:

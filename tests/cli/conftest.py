@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from provider import Provider
 
 from flowgraph.cli import main
+from provider import Provider
 
 
 @dataclass

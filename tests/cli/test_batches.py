@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
+
 from provider import HANG, Answer, Fail
 
 ONE = "flow: a\nagents: {a: }"

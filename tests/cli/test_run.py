@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from provider import HANG, Answer, Fail, Provider
 
 import flowgraph
 from flowgraph import Flow
+from provider import HANG, Answer, Fail, Provider
 
 CHAIN = "flow: a -> b\nagents: {a: , b: {context: input}}"
 GUARDED = "flow: a -> ok -> b\nagents: {a: , b: {context: input}}\nsteps: {ok: approval}"

@@ -5,9 +5,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from provider import Answer, Provider
 
 from flowgraph import Agent, limits
+from provider import Answer, Provider
 
 EVERYTHING = """
     name: desk

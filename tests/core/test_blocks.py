@@ -74,7 +74,13 @@ def test_a_failed_fan_out_keeps_the_items_that_finished():
 
 
 @pytest.mark.parametrize(
-    ("task", "says"), [([1, 2, 3], "3 items, which is past max=2"), ("text", "needs a list"), (None, "needs a list")]
+    ("task", "says"),
+    [
+        ([1, 2, 3], "3 items, which is past max=2"),
+        ("text", "needs a list"),
+        (iter("ab"), "pass list"),
+        (None, "needs a list"),
+    ],
 )
 def test_each_never_truncates_or_guesses(task, says):
     gauge = Gauge()

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flowgraph import Agent, Approval, Context, Flow, ModelError, RunError, SetupError, limits, step
-from flowgraph.testing import ScriptedModel, call_tool, virtual_time
+from flowgraph.testing import ScriptedModel, call_tool, run_in_virtual_time, virtual_time
 from helpers import Gauge, agents
 
 
@@ -433,3 +433,15 @@ def test_an_approval_can_show_an_earlier_output():
     flow = Flow("loop(until=critic, max=2) { writer -> critic } -> ok", steps)
     assert flow.run(store=True, run_id="r").pending[0].input == "draft"
     assert flow.resume("r", answers={"ok": True}).output == "draft"
+
+
+def test_waiting_for_a_slow_reader_is_not_the_steps_time():
+    flow = Flow("a", agents("a", model=ScriptedModel("word " * 5000)))
+
+    async def read_slowly():
+        async for event in flow.astream("T", step_timeout=5):
+            await asyncio.sleep(1)
+            last = event
+        return last.result.status
+
+    assert run_in_virtual_time(read_slowly()) == "completed"

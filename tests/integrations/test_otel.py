@@ -11,10 +11,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
-from provider import Answer, Fail, Provider
 
 from flowgraph import Agent, Flow, RunError
 from flowgraph.testing import ScriptedModel, call_tool
+from provider import Answer, Fail, Provider
 
 tracer = trace.get_tracer("the user's")
 

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 import psutil
 import pytest
 import ray
-from provider import SMALL_MODEL
 from pydantic import BaseModel, TypeAdapter
 from ray.cluster_utils import Cluster
 
 from flowgraph import Agent, Context, Flow, LimitError, RunError, ToolError, step, tool
 from flowgraph.runtime.ray_cluster import on_loopback
 from flowgraph.testing import ScriptedModel, call_tool
+from provider import SMALL_MODEL
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+
 from provider import served_model  # noqa: F401
 
 

@@ -13,10 +13,10 @@ from email.utils import formatdate
 from importlib.metadata import distribution
 
 import pytest
-from model_calls import VERDICT, WEATHER, Watcher, acall, call, run_program
-from provider import DROP, HANG, Answer, Fail, Provider, Raw
 
 from flowgraph.models import ModelError, resolve_model, schema_errors
+from model_calls import VERDICT, WEATHER, Watcher, acall, call, run_program
+from provider import DROP, HANG, Answer, Fail, Provider, Raw
 
 streaming = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 KEY = "hunter2-0123456789"

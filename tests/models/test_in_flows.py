@@ -1,9 +1,8 @@
 """The model layer under a real run."""
 
+from flowgraph import Agent, Flow
 from model_calls import VERDICT
 from provider import SMALL_MODEL, Answer, Fail, Provider
-
-from flowgraph import Agent, Flow
 
 
 def test_a_fan_out_finishes_against_a_server_that_serves_two_at_once(transport):

@@ -3,9 +3,9 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from model_calls import VERDICT
 
 from flowgraph.models import InvalidReply, check_schema, read_json, schema_errors
+from model_calls import VERDICT
 
 VALUE = {"approved": True, "reason": 'use ```json\n{"a": [1]}\n``` and a } or a "'}
 TEXT = json.dumps(VALUE)

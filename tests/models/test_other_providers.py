@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from model_calls import VERDICT, WEATHER, Watcher, call
-from provider import DROP, Fail, Provider, Raw
 
 from flowgraph.models import ModelError, resolve_model
+from model_calls import VERDICT, WEATHER, Watcher, call
+from provider import DROP, Fail, Provider, Raw
 
 KEY = "ambient-0123456789"
 THOUGHT = {"type": "thinking", "thinking": "Look it up.", "signature": "c2lnbmVk"}

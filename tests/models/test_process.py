@@ -3,6 +3,7 @@
 import os
 
 import pytest
+
 from model_calls import run_program
 from provider import Fail, Provider, Raw
 

@@ -6,10 +6,10 @@ import pickle
 from pathlib import Path
 
 import pytest
-from model_calls import VERDICT, WEATHER, Watcher, acall, call, run_program
-from provider import SMALL_MODEL
 
 from flowgraph.models import ModelError, ToolSpec, resolve_model, schema_errors
+from model_calls import VERDICT, WEATHER, Watcher, acall, call, run_program
+from provider import SMALL_MODEL
 
 LOCAL = f"local/{SMALL_MODEL}"
 QUESTION = "What is the capital of France?"

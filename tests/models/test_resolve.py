@@ -2,10 +2,10 @@ import base64
 import re
 
 import pytest
-from model_calls import call, run_program
-from provider import Provider
 
 from flowgraph.models import ModelError, image_part, resolve_model
+from model_calls import call, run_program
+from provider import Provider
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(40))
 

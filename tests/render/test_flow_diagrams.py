@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 
 import networkx as nx
 import pytest
-from drawings import AWKWARD, SVG, arrows, boxes, nodes, quoted, shown
-from helpers import agents, schema
 
+from drawings import AWKWARD, SVG, arrows, boxes, nodes, quoted, shown
 from flowgraph import Agent, AgentRearrange, Approval, Flow, PhasedFanOutWorkflow, Swarm
 from flowgraph.blocks.plan_data import Plan
 from flowgraph.render import DrawError
 from flowgraph.testing import ScriptedModel
+from helpers import agents, schema
 
 DIAMOND = Flow("a -> b, c -> d", agents("a b c d"))
 

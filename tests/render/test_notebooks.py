@@ -3,12 +3,12 @@ from xml.etree import ElementTree
 
 import nbformat
 import pytest
-from drawings import AWKWARD
-from helpers import agents
 from nbclient import NotebookClient
 
+from drawings import AWKWARD
 from flowgraph import Flow, Swarm
 from flowgraph.testing import ScriptedModel
+from helpers import agents
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 CELLS = {

@@ -9,13 +9,13 @@ import weakref
 
 import pyte
 import pytest
-from helpers import agents
 
 from flowgraph import Flow, RunError
 from flowgraph.render.progress import showing_progress
 from flowgraph.render.text import one_line, printable
 from flowgraph.runtime.options import Options
 from flowgraph.testing import ScriptedModel
+from helpers import agents
 
 
 async def check(item):

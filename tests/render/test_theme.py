@@ -5,9 +5,9 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
-from helpers import agents
 
 from flowgraph import Flow
+from helpers import agents
 
 ROOT = Path(__file__).parents[2]
 THEME = json.loads(files("flowgraph.viz").joinpath("theme.json").read_text())

@@ -1,10 +1,10 @@
 import pytest
-from drawings import AWKWARD, quoted, ran
-from helpers import agents
 from playwright.sync_api import expect
 
+from drawings import AWKWARD, quoted, ran
 from flowgraph import Agent, Flow
 from flowgraph.testing import ScriptedModel, call_tool, http_status
+from helpers import agents
 
 expect.set_options(timeout=30_000)
 

@@ -1,6 +1,4 @@
 import pytest
-from helpers import agents
-from store.support import asked, calling, echo, output_of, python
 
 from flowgraph import (
     Agent,
@@ -16,6 +14,8 @@ from flowgraph import (
     tool,
 )
 from flowgraph.testing import ScriptedModel, call_tool, handoff, virtual_time
+from helpers import agents
+from store.support import asked, calling, echo, output_of, python
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@ import threading
 from itertools import count
 
 import pytest
-from helpers import agents
-from provider import Provider
-from store.support import calling
 
 from flowgraph import Agent, Approval, Flow, RateLimit
 from flowgraph.testing import ScriptedModel, call_tool, virtual_time
+from helpers import agents
+from provider import Provider
+from store.support import calling
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from store.support import output_of, python, sql
 
 from flowgraph import Flow, RunError, StoreError
 from flowgraph.testing import flows, virtual_time
+from store.support import output_of, python, sql
 
 KILLS = int(os.environ.get("FLOWGRAPH_TEST_KILLS", "24"))
 CUTS = int(os.environ.get("FLOWGRAPH_TEST_CUTS", "60"))

@@ -6,11 +6,11 @@ import warnings
 from pathlib import Path
 
 import pytest
-from helpers import agents
-from store.support import asked, echo, output_of, python, sql
 
 from flowgraph import AgentRearrange, Approval, Flow, StoreError
 from flowgraph.runtime.store import Store
+from helpers import agents
+from store.support import asked, echo, output_of, python, sql
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, resource limits and file modes")
 

@@ -5,11 +5,11 @@ import shutil
 import zlib
 
 import pytest
-from store.format_1 import FILE, TASK, build
-from store.support import sql
 
 from flowgraph.runtime.approvals import pending_in
 from flowgraph.runtime.store import Store
+from store.format_1 import FILE, TASK, build
+from store.support import sql
 
 ORDER_KEY = "efacd02a2e7c291deb39db09b4e6ed06"
 

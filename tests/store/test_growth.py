@@ -1,12 +1,12 @@
 import random
 
 import pytest
-from helpers import agents
 
 from flowgraph import Approval, Flow
 from flowgraph.runtime.store import Store
 from flowgraph.runtime.values import plain
 from flowgraph.testing import ScriptedModel, handoff
+from helpers import agents
 
 rng = random.Random(0)
 

@@ -4,13 +4,13 @@ import signal
 from functools import partial
 
 import pytest
-from helpers import agents, schema
-from store.support import asked, calling, echo, output_of, python
-from store.workloads import workloads
 
 from flowgraph import Agent, Approval, Context, Flow, ModelError, RunError, StoreError, step
 from flowgraph.runtime.store import Store
 from flowgraph.testing import ScriptedModel, call_tool, handoff, virtual_time
+from helpers import agents, schema
+from store.support import asked, calling, echo, output_of, python
+from store.workloads import workloads
 
 
 @pytest.mark.parametrize("name", workloads(print))

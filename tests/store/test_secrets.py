@@ -2,13 +2,13 @@ import base64
 import zlib
 
 import pytest
-from helpers import agents
-from provider import Fail, Provider
-from store.support import calling, sql
 
 from flowgraph import Agent, Approval, Context, Flow, RunError, StoreError, ToolError, step
 from flowgraph.runtime.store import Store
 from flowgraph.testing import ScriptedModel, call_tool, virtual_time
+from helpers import agents
+from provider import Fail, Provider
+from store.support import calling, sql
 
 SECRET = "hunter2hunter2"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+
 from provider import Answer, Fail, Provider
 from store.support import sql
 

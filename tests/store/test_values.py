@@ -7,13 +7,13 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from helpers import agents
 from pydantic import BaseModel, Field, SecretStr, create_model
-from store.support import asked, calling, echo, output_of, python
 
 from flowgraph import Agent, Approval, Flow, RunError, StoreError, step, tool
 from flowgraph.runtime.store import Store
 from flowgraph.testing import ScriptedModel, call_tool
+from helpers import agents
+from store.support import asked, calling, echo, output_of, python
 
 DAY = dt.date(2026, 2, 1)
 

@@ -8,10 +8,9 @@ import hashlib
 import json
 import time
 
-from helpers import agents, schema
-
 from flowgraph import Agent, AgentRearrange, Context, Flow, PhasedFanOutWorkflow, Swarm
 from flowgraph.testing import ScriptedModel, call_tool, handoff
+from helpers import agents, schema
 
 CONCURRENCY = 3
 # A slot may hold two tool calls. `delegate` comes on top, since it holds no slot while it waits for its agent.

@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import pytest
+
 from provider import Fail, Provider
 
 # Set before the frameworks are imported, since some report to their makers or write files as they load.

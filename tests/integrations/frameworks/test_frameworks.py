@@ -17,7 +17,6 @@ from langchain_core.prompts import ChatPromptTemplate
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
-from provider import HANG, Answer, Fail, Provider, Raw
 from pydantic import BaseModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -26,6 +25,7 @@ from strands.session import FileSessionManager
 
 from flowgraph import Agent, Flow, LimitError, PerCall, RunError, SetupError
 from flowgraph.testing import ScriptedModel, call_tool, handoff
+from provider import HANG, Answer, Fail, Provider, Raw
 
 
 def swarms_agent(server, prompt="Be brief.", **more):
