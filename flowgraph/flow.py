@@ -16,7 +16,6 @@ from flowgraph.compiler.advice import advice
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.explain import explain
 from flowgraph.compiler.graph import Body
-from flowgraph.compiler.public_graph import graph_of, tree_of
 from flowgraph.render.drawable import DrawableFlow
 from flowgraph.render.progress import showing_progress
 from flowgraph.result import Result
@@ -50,11 +49,15 @@ class Flow(DrawableFlow):
     @classmethod
     def from_graph(cls, graph: nx.DiGraph[Any], steps: Steps = (), **naming: str) -> Self:
         """A node names its step, unless it has the attribute `step`. The order of the nodes is the written order."""
+        from flowgraph.compiler.public_graph import tree_of
+
         return cls(tree_of(graph), steps, **naming)
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
         """A node for each step or block, as written."""
+        from flowgraph.compiler.public_graph import graph_of
+
         return graph_of(self.body)
 
     @property

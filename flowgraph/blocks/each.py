@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from flowgraph import limits
 from flowgraph.blocks.form import Block, Form
+from flowgraph.collector import without_collection
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
 from flowgraph.compiler.lower import Lowering
@@ -102,9 +103,10 @@ class Each(Block):
         try:
             async for lots in self._arrivals(job):
                 await self._make_room(job, sum(lot.size for lot in lots))
-                for lot in lots:
-                    for item in lot.items:
-                        self._open(job, item, tell)
+                with without_collection():
+                    for lot in lots:
+                        for item in lot.items:
+                            self._open(job, item, tell)
                 job.slots.grant()
             for frame in reversed(job.frames):  # the last tends to end last, which saves waking for each
                 if frame.status == "running":

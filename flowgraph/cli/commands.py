@@ -1,5 +1,7 @@
 """The commands. Each reads its arguments and hands over, importing only what it needs so that it starts quickly."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -35,6 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe gets UTF-8 in any locale, as JSON must be, and no answer is lost to one character.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    atexit.register(gc.freeze)  # a last collection of all that was imported would be a good part of a short command
     try:
         app(arguments, prog_name="flowgraph")
     except (ValueError, StoreError, ModelError, DrawError, ImportError) as error:  # an ImportError names an extra

@@ -1,9 +1,8 @@
 """The compiler's stages, in order."""
 
-import gc
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
+from flowgraph.collector import without_collection
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Body, Step
 from flowgraph.compiler.lower import BlockBuilder, Lowering
@@ -12,20 +11,7 @@ from flowgraph.compiler.scope import bind_body
 from flowgraph.syntax import Problems, ast, format_flow
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Compiling makes little garbage, and the collector would walk the growing graph again and again."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-@_without_collection()
+@without_collection()
 def compile_flow(
     tree: ast.Body,
     steps: Mapping[str, Step],

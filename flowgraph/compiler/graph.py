@@ -10,8 +10,6 @@ from flowgraph.compiler.bounds import Bounds
 from flowgraph.syntax.ast import Position
 
 if TYPE_CHECKING:
-    import networkx as nx
-
     from flowgraph.compiler.schedule import Schedule, Timing
     from flowgraph.compiler.scope import Scope
     from flowgraph.runtime.job import Job
@@ -124,6 +122,7 @@ class Node:
     place: str = ""  # like `id`, but unchanged by edits elsewhere in the body
     rank: int = 0  # in topological order
     parents: tuple[Node, ...] = field(default=(), repr=False)
+    children: tuple[Node, ...] = field(default=(), repr=False)
     references: dict[str, Reference] = field(default_factory=dict, repr=False)
     # The nodes of the same body that it or its arms read; true where they read only an item's own output.
     reads: dict[Node, bool] = field(default_factory=dict, repr=False)
@@ -158,7 +157,6 @@ class Body:
     barrier: bool = False
     bounds: Bounds = field(default_factory=Bounds)
     checks: list[Node] = field(default_factory=list)  # at any depth, a node for each step with a `prepare`
-    dag: nx.DiGraph[int] = field(init=False)
     timing: Timing = field(init=False)
     written: Schedule = field(init=False)
     optimized: Schedule = field(init=False)

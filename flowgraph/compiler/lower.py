@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise, product
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from flowgraph import limits
 from flowgraph.compiler.graph import Body, Node, Pass, Step
 from flowgraph.syntax import Problems, ast, nearest
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 BlockBuilder = Callable[[ast.Block, "Lowering", Node], Step]
 
@@ -128,22 +130,13 @@ class Lowering:
 
     def _finish(self, body: Body, edges: list[tuple[int, int]]) -> Body:
         nodes = body.nodes
-        dag: nx.DiGraph[int] = nx.DiGraph()
-        body.dag = dag
-        dag.add_nodes_from(range(len(nodes)))
-        dag.add_edges_from(edges)
-        try:
-            body.order = [nodes[index] for index in nx.topological_sort(dag)]
-        except nx.NetworkXUnfeasible:
-            self._report_cycle(body)
-            body.order = nodes
+        # Without edges there is nothing to sort, and a lone agent need not wait for networkx to load.
+        body.order = self._sort(body, edges) if edges else nodes
         for rank, node in enumerate(body.order):
             node.rank = rank
         uses: Counter[str] = Counter()
         places: Counter[str] = Counter()
-        for node, (_, parents) in zip(nodes, dag.pred.items(), strict=True):
-            # Only a cycle has a parent that ranks later. Without it, the remaining checks end.
-            node.parents = tuple([nodes[index] for index in sorted(parents) if nodes[index].rank < node.rank])
+        for node in nodes:
             first_inside = next((arm.nodes[0].place for arm in node.step.arms if arm.nodes), "")
             node.id = _numbered(node.name, uses)
             node.place = _numbered(node.name if node.named else f"{node.name}({first_inside})", places)
@@ -151,16 +144,37 @@ class Lowering:
                 body.exports.update((name, node) for arm in node.step.arms for name in arm.exports)
             if node.named:
                 body.exports[node.name] = node
-        body.sinks = [nodes[index] for index, children in dag.adjacency() if not children]
+        body.sinks = [node for node in nodes if not node.children]
         return body
 
-    def _report_cycle(self, body: Body) -> None:
+    def _sort(self, body: Body, edges: list[tuple[int, int]]) -> list[Node]:
+        """Link the nodes, and give them in topological order."""
+        import networkx as nx
+
+        nodes = body.nodes
+        dag: nx.DiGraph[int] = nx.DiGraph()
+        dag.add_nodes_from(range(len(nodes)))
+        dag.add_edges_from(edges)
+        try:
+            order = [nodes[index] for index in nx.topological_sort(dag)]
+        except nx.NetworkXUnfeasible:
+            self._report_cycle(body, dag)
+            dag.remove_edges_from([(a, b) for a, b in edges if a >= b])  # so that the remaining checks can be made
+            order = nodes
+        for node, parents, children in zip(nodes, dag.pred.values(), dag.succ.values(), strict=True):
+            node.parents = tuple([nodes[index] for index in sorted(parents)])
+            node.children = tuple([nodes[index] for index in sorted(children)])
+        return order
+
+    def _report_cycle(self, body: Body, dag: nx.DiGraph[int]) -> None:
+        import networkx as nx
+
         knot = next(
             part
-            for part in nx.strongly_connected_components(body.dag)
-            if len(part) > 1 or body.dag.has_edge(min(part), min(part))
+            for part in nx.strongly_connected_components(dag)
+            if len(part) > 1 or dag.has_edge(min(part), min(part))
         )
-        cycle = [body.nodes[edge[0]] for edge in nx.find_cycle(body.dag.subgraph(knot), min(knot))]
+        cycle = [body.nodes[edge[0]] for edge in nx.find_cycle(dag.subgraph(knot), min(knot))]
         names = [node.name for node in cycle] if len(cycle) < 12 else [cycle[0].name, cycle[1].name, "…"]
         self.problems.add(
             f"These steps form a cycle: {' -> '.join([*names, names[0]])}. "

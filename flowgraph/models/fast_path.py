@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
+from flowgraph.collector import loading_a_library
 from flowgraph.models.base import ModelError
 from flowgraph.models.endpoint import Endpoint
 from flowgraph.models.failures import connection_error, detail_of, http_error
@@ -41,6 +42,7 @@ def can_send(body: Body, endpoint: Endpoint) -> bool:
     return effort is None and (not endpoint.is_openai_host or bool(_BEFORE_GPT_5_6.match(endpoint.model)))
 
 
+@loading_a_library()
 def _load() -> None:
     global _loaded
     import aiohttp  # noqa: F401  # the SDK would import it on the loop

@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from flowgraph.collector import loading_a_library
 from flowgraph.models.base import ModelError
 from flowgraph.models.endpoint import NO_KEY, Endpoint
 from flowgraph.models.failures import causes, connection_error, detail_of, http_error
@@ -50,7 +51,8 @@ def _load() -> Any:
             added = {name: value for name, value in for_import.items() if name not in os.environ}
             os.environ.update(added)
             try:
-                import litellm
+                with loading_a_library():
+                    import litellm
             finally:
                 for name in added:
                     del os.environ[name]

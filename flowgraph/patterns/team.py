@@ -47,7 +47,7 @@ def _name(node: Node) -> str:
 def _neighbours(node: Node, earlier: bool) -> Iterator[str]:
     """The nearest steps on one side, looking through the edges of blocks."""
     body = node.body
-    beside = node.parents if earlier else [body.nodes[index] for index in sorted(body.dag[node.index])]
+    beside = node.parents if earlier else node.children
     if not beside and body.owner:
         yield from _neighbours(body.owner, earlier)
     for other in beside:

@@ -19,11 +19,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import networkx as nx
-
 from flowgraph.runtime.usage import Usage
 
 if TYPE_CHECKING:
+    import networkx as nx
+
     from flowgraph.compiler.graph import Body
     from flowgraph.runtime.frame import Frame
     from flowgraph.runtime.job import Job
@@ -144,6 +144,8 @@ def step_keys(trace: Trace) -> list[str]:
 
 def graph_of(trace: Trace) -> nx.DiGraph[str]:
     """The DAG that ran. A block leads to the first steps of its frames, whose last steps lead to what follows it."""
+    import networkx as nx
+
     steps, frames, keys = trace["steps"], trace["frames"], step_keys(trace)
     last: list[set[int]] = [set() for _ in frames]
     for number, step in enumerate(steps):

@@ -7,6 +7,7 @@ from typing import Any
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
 from flowgraph import limits
+from flowgraph.collector import without_collection
 from flowgraph.syntax import builder
 from flowgraph.syntax.ast import Body, Position
 from flowgraph.syntax.errors import FlowError, Problems
@@ -22,6 +23,7 @@ def _lark() -> Lark:
     return Lark(grammar, parser="lalr", lexer="basic", transformer=builder.Builder())
 
 
+@without_collection()
 def parse(source: str) -> Body:
     """The AST of a flow. Raises `FlowError`."""
     if len(source) > limits.text_bytes or len(source.encode(errors="replace")) > limits.text_bytes:
