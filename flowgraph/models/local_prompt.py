@@ -1,6 +1,7 @@
 """A request as plain turns of text, which every chat template takes, whether it knows of tools or not."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -30,6 +31,10 @@ def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
             turns.append({"role": role, "content": text})
     if request.messages[-1]["role"] == "tool":
         turns[-1]["content"] += "\n\nNow use that to answer."
+    elif turns[-1]["role"] == "user" and re.search(r"\n</\w+>\Z", turns[-1]["content"]):
+        # Left with a closing tag, a small model writes one more tagged section in place of doing its job.
+        job = turns[0]["content"] if turns[0]["role"] == "system" else "Do the task."
+        turns[-1]["content"] += f"\n\nThat was your material. Now, without copying it or its tags: {job}"
     if tools:
         turns = with_instruction(turns, _tool_instruction(tools))
     if request.schema is not None:
