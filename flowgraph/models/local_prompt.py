@@ -10,6 +10,9 @@ from flowgraph.models.base import Message, ModelError, Request, ToolSpec
 from flowgraph.models.request_body import schema_instruction, tool_entry, with_instruction
 
 CALLS_OPEN, CALLS_CLOSE = "<tool_call>", "</tool_call>"
+_KINDS = "task|conversation|output|item|turn|team|memory|agents|missing|instructions"
+_TAG = rf'<(?P<kind>{_KINDS})(?: \w+="(?P<name>.*?)".*)?>\n'
+_FIRST_TAG, _NEXT_TAG, _LAST_TAG = map(re.compile, (rf"\A{_TAG}", rf"\n</\w+>\n\n{_TAG}", r"\n</\w+>\Z"))
 
 
 def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
@@ -17,6 +20,8 @@ def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
     called: dict[str, str] = {}
     for message in request.messages:
         role, text = message["role"], _text_of(message)
+        if role == "user":
+            text = _with_headings(text, turns[0]["content"] if turns and turns[0]["role"] == "system" else "")
         if role == "tool":
             role, text = "user", f"{called.get(message['tool_call_id'], 'The tool')} returned: {text}"
         calls = message.get("tool_calls") or ()
@@ -31,15 +36,23 @@ def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
             turns.append({"role": role, "content": text})
     if request.messages[-1]["role"] == "tool":
         turns[-1]["content"] += "\n\nNow use that to answer."
-    elif turns[-1]["role"] == "user" and re.search(r"\n</\w+>\Z", turns[-1]["content"]):
-        # Left with a closing tag, a small model writes one more tagged section in place of doing its job.
-        job = turns[0]["content"] if turns[0]["role"] == "system" else "Do the task."
-        turns[-1]["content"] += f"\n\nThat was your material. Now, without copying it or its tags: {job}"
     if tools:
         turns = with_instruction(turns, _tool_instruction(tools))
     if request.schema is not None:
         turns = with_instruction(turns, schema_instruction(request.schema, has_tools=bool(tools)))
     return turns
+
+
+def _with_headings(prompt: str, job: str) -> str:
+    """Shown tagged sections, a small model writes one more. Headings, and its job at the end, get an answer."""
+    if not (_FIRST_TAG.match(prompt) and _LAST_TAG.search(prompt)):
+        return prompt
+
+    def heading(tag: re.Match[str]) -> str:
+        return f"\n\n{tag['kind'].capitalize()}{' of ' + tag['name'] if tag['name'] else ''}:\n"
+
+    text = _NEXT_TAG.sub(heading, _FIRST_TAG.sub(heading, _LAST_TAG.sub("", prompt))).lstrip()
+    return text if prompt.endswith("</instructions>") else f"{text}\n\nYour turn. {job or 'Do the task.'}"
 
 
 def without_system_turn(turns: list[Message]) -> list[Message]:

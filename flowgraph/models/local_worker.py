@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -71,6 +72,8 @@ class _Worker:
                 for library in _SLOW_IMPORTS:
                     checkpoint()
                     import_module(library)
+                # Threads that spin while they wait are a little quicker alone, and many times slower on a busy machine.
+                os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
                 from flowgraph.models.local_engine import Engine
                 from flowgraph.models.local_files import load
 
