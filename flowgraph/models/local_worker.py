@@ -69,11 +69,11 @@ class _Worker:
 
         try:
             if job.source not in self._engines:
+                # Threads that spin while they wait are a little quicker alone, and many times slower on a busy machine.
+                os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
                 for library in _SLOW_IMPORTS:
                     checkpoint()
                     import_module(library)
-                # Threads that spin while they wait are a little quicker alone, and many times slower on a busy machine.
-                os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
                 from flowgraph.models.local_engine import Engine
                 from flowgraph.models.local_files import load
 
