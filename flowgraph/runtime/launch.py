@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,7 +41,7 @@ class Program(Generic[R]):
     body: Body
     source: str
     result_type: type[R]
-    _prepared = False
+    _is_warm = False
 
     async def run(
         self,
@@ -51,6 +51,7 @@ class Program(Generic[R]):
         answers: Mapping[str, Any] | None = None,
     ) -> R:
         """A failure is in the result and is not raised. Inside a step, the run joins the outer one."""
+        await self._warm_up(options)
         return await _joining(lambda job: self._run(task, options, job, Shared.of(options, job), listeners, answers))
 
     async def run_inline(self, job: Job, task: Any, options: Options, tag: str = "") -> R:
@@ -105,6 +106,7 @@ class Program(Generic[R]):
             for result in results.values():
                 _pass_interrupt_on(result.frame.run)
 
+        await self._warm_up(options)
         await _joining(work_all)
         return [results[index] for index in range(len(tasks))]
 
@@ -130,11 +132,7 @@ class Program(Generic[R]):
             if parent.run.loop is not run.loop:
                 root.clocks = ()
         needed = _cull(root, options.targets) if options.targets else None
-        if parent is None and self.body.checks and not self._prepared:
-            # The first time, steps load libraries and tables, which would hold up every other run on the loop.
-            await on_thread(self._prepare, run, needed)
-            self._prepared = True
-        elif not run.inline:
+        if not run.inline:
             self._prepare(run, needed)
         if options.executor == "ray":
             run.executor = await on_thread(start_ray)
@@ -166,6 +164,15 @@ class Program(Generic[R]):
         elif raise_interrupts:
             _pass_interrupt_on(run)
         return result
+
+    async def _warm_up(self, options: Options) -> None:
+        """The first `prepare` loads libraries and tables, which on the loop would hold up every other run."""
+        if self.body.checks and not self._is_warm and not enclosing_job():
+            trial = Run(options, None, Shared.of(options, None), (), inline=False)
+            trial.root = Frame(self.body, trial, None, None)
+            with suppress(SetupError):  # the run itself says so, if it needs that step
+                await on_thread(self._prepare, trial, None)
+            self._is_warm = True
 
     def _tag(self, parent: Job, task: Any) -> str:
         """Tells this run from the others that the same step starts."""

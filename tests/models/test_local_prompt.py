@@ -1,0 +1,21 @@
+from flowgraph import Agent, Flow
+from flowgraph.models.local_prompt import plain_turns
+from flowgraph.testing import ScriptedModel
+
+
+def shown_to_an_embedded_model(text, task):
+    model = ScriptedModel()
+    Flow(text, {"notes": lambda: "<b>\nkept\n</b>", "a": Agent(name="a", system_prompt="Sum up.")}).run(
+        task, model=model
+    )
+    return plain_turns(model.requests[0], ())[-1]["content"]
+
+
+def test_sections_get_headings_and_the_job_comes_last():
+    assert shown_to_an_embedded_model("notes -> a", "T") == (
+        "Task:\nT\n\nOutput of notes:\n<b>\nkept\n</b>\n\nYour turn. Sum up."
+    )
+
+
+def test_markup_in_a_task_is_left_alone():
+    assert shown_to_an_embedded_model("a", "<doc>\ntext\n</doc>") == "<doc>\ntext\n</doc>"
