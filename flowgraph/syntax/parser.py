@@ -6,12 +6,12 @@ from typing import Any
 
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
-from flowgraph import limits
 from flowgraph.collector import without_collection
 from flowgraph.syntax import builder
 from flowgraph.syntax.ast import Body, Position
 from flowgraph.syntax.errors import FlowError, Problems
 from flowgraph.syntax.layout import position_of, significant
+from flowgraph.syntax.size import refuse_oversized
 
 _WANTS_A_STEP = {"_ARROW", "_COMMA", "FAT_ARROW", "_COLON", "_LPAR"}
 _STARTS_A_STEP = {"NAME", "STRING", "_LPAR"}
@@ -26,11 +26,7 @@ def _lark() -> Lark:
 @without_collection()
 def parse(source: str) -> Body:
     """The AST of a flow. Raises `FlowError`."""
-    if len(source) > limits.text_bytes or len(source.encode(errors="replace")) > limits.text_bytes:
-        raise FlowError(limits.past("text_bytes", "The flow's text has too many bytes"))
-    # Counted before parsing, which would take half a minute to come to the same end.
-    if sum(map(source.count, (",", ";", "->", "→"))) > limits.nodes:
-        raise FlowError(limits.past("nodes", "The flow's text has too many steps"))
+    refuse_oversized(source)
     text = source.replace("\r\n", "\n").replace("\r", "\n")
     problems = Problems(lambda: text)
     reset = builder.problems.set(problems)

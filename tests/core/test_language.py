@@ -100,8 +100,9 @@ def test_a_graph_in_place_of_text():
         ("a," * 1_100_000 + "a", "nodes"),
         ("(" * 51 + "a" + ")" * 51, "nesting"),
         (", ".join("a" * 1500) + " -> " + ", ".join("b" * 1500), "edges"),
+        (",\n".join("a" * 1500) + " -> " + ",\n".join("b" * 1500), "edges"),
     ],
-    ids=["size", "nodes", "nesting", "edges"],
+    ids=["size", "nodes", "nesting", "edges", "edges over lines"],
 )
 def test_text_past_a_limit_is_refused(text, name):
     with pytest.raises(FlowError, match=f"flowgraph.limits.{name}"):
