@@ -153,7 +153,7 @@ class PlanBlock(Step):
         task = job.frame.task if _sees_task_alone(lead, job) else "".join(lead.parts(job))
 
         def check(plan: Plan) -> dict[str, Any]:
-            body, tree = compile_plan(plan, self.team)
+            body, tree = compile_plan(plan, self.team, task)
             job.detail = PlanRecord(plan, body, format_flow(tree))
             return plan.model_dump(exclude_none=True)
 

@@ -1,7 +1,7 @@
 """Checks a lead's plan, and compiles it as any flow is compiled."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,7 +62,7 @@ class _CountedEach(Each):
         heads.count += count
 
 
-def compile_plan(plan: Plan, team: Team) -> tuple[Body, ast.Body]:
+def compile_plan(plan: Plan, team: Team, task: Any) -> tuple[Body, ast.Body]:
     """A body that is good for one run. Raises `InvalidReply` with every mistake."""
     faults = _faults_of_form(plan, team)
     agents = dict(team.workers)
@@ -70,6 +70,7 @@ def compile_plan(plan: Plan, team: Team) -> tuple[Body, ast.Body]:
         if team.inline and inline.name.strip():
             agents[canonical(inline.name)] = team.inline.replace(**inline.model_dump()).as_step()
     steps = {canonical(step.id): _worker(step, agents, team, faults) for step in plan.steps}
+    faults += _not_lists(plan, steps, task)
     fanned = {canonical(step.id) for step in plan.steps if step.for_each}
     phases = [ast.Group(tuple(_unit(step, fanned) for step in phase.steps)) for phase in plan.phases]
     parts = [phase if len(phase.parts) > 1 else phase.parts[0] for phase in phases]
@@ -105,6 +106,20 @@ def _faults_of_form(plan: Plan, team: Team) -> list[str]:
     ]
 
 
+def _not_lists(plan: Plan, steps: Mapping[str, Step], task: Any) -> Iterator[str]:
+    """What a written flow may leave until it runs, or use as a count, a plan may not."""
+    for step in plan.steps:
+        name, dot, _ = _source_of(step).partition(".")
+        if name == "task" and not isinstance(task, dict if dot else list | tuple):
+            yield f"for_each needs a list, and '{_source_of(step)}' is none. Have an earlier step list the items."
+        elif name in steps and not dot and (steps[name].schema or {}).get("type") == "integer":
+            yield f"for_each needs a list, but '{name}' gives a number."
+
+
+def _source_of(step: PlanStep) -> str:
+    return canonical(step.for_each or "").strip("{}")
+
+
 def _worker(step: PlanStep, agents: Mapping[str, Step], team: Team, faults: list[str]) -> Step:
     schema = step.output_schema or None
     if schema and (
@@ -127,7 +142,7 @@ def _unit(step: PlanStep, fanned: set[str]) -> ast.Unit:
     name = ast.Name(canonical(step.id))
     if not step.for_each:
         return name
-    source = canonical(step.for_each).strip("{}")
+    source = _source_of(step)
     options = {"on_error": "skip"} | ({"flatten": "true"} if source in fanned else {})
     return ast.Block(
         "each",

@@ -80,7 +80,9 @@ def plan(data):
         "return_steps": some(name, 1),
     }
     with contextlib.suppress(InvalidReply):
-        compile_plan(PLAN.read(source.ConsumeUnicode(4) + json.dumps(written) + source.ConsumeUnicode(4)), TEAM)
+        compile_plan(
+            PLAN.read(source.ConsumeUnicode(4) + json.dumps(written) + source.ConsumeUnicode(4)), TEAM, "a task"
+        )
 
 
 if __name__ == "__main__":

@@ -71,6 +71,8 @@ def test_a_plan_runs_and_a_failed_item_is_recorded():
         (plan_of({"id": "a", "output_schema": {"type": "objekt"}}), "output_schema"),
         (plan_of({"id": "a", "output_schema": {"$ref": "http://localhost:1/s.json"}}), "output_schema"),
         (plan_of({"id": "a", "output_schema": {"pattern": "^(?=a)(a+)+$"}}), "leave out the pattern"),
+        (plan_of({"id": "a", "for_each": "task"}), "'task' is none"),
+        (plan_of({"id": "a", "output_schema": {"type": "integer"}}, {"id": "b", "for_each": "a"}), "gives a number"),
         (plan_of({"id": "a"}, return_steps=["z"]), "return_steps"),
         (plan_of({"id": "a", "model": "gpt-4o"}), "model"),
         (plan_of({"id": "a"}, inline_agents=[{"name": "own", "system_prompt": "s"}]), "not allowed"),
