@@ -11,7 +11,7 @@ import re
 import zlib
 from typing import TYPE_CHECKING, Any
 
-from flowgraph.runtime.values import plain
+from flowgraph.runtime.values import plain, to_json
 
 if TYPE_CHECKING:
     from flowgraph.runtime.store import Store
@@ -27,10 +27,7 @@ def _name_of(text: str) -> str:
 
 
 def stored_json(value: Any) -> str:
-    try:
-        return _encode(value)
-    except TypeError:  # keys that are not text
-        return _encode(plain(value))
+    return to_json(value, _encode)
 
 
 def sealed(text: str) -> str:

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -56,11 +56,11 @@ def _with_sets_sorted(dumped: Any, value: Any) -> Any:
 _encode = json.JSONEncoder(default=plain, ensure_ascii=False).encode
 
 
-def to_json(value: Any) -> str:
+def to_json(value: Any, encode: Callable[[Any], str] = _encode) -> str:
     try:
-        return _encode(value)
+        return encode(value)
     except TypeError:  # keys that are not text
-        return _encode(plain(value))
+        return encode(plain(value))
 
 
 def to_text(value: Any) -> str:
