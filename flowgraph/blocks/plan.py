@@ -95,7 +95,9 @@ class PlanBlock(Step):
         model = _worker_model(lead, settings.worker_model_name)
         inline = Agent(name="worker", **model) if settings.allow_inline_agents else None
         workers = {
-            name: step.agent.replace(**model).as_step() if _lacks_model(step) and isinstance(step, AgentStep) else step
+            name: step.agent.replace(**model).as_step()
+            if isinstance(step, AgentStep) and _lacks_model(step.agent)
+            else step
             for name, step in workers.items()
         }
         self.team = Team(workers, inline, settings.max_agents, settings.max_retries, settings.pipeline)
@@ -139,7 +141,7 @@ class PlanBlock(Step):
     def bounds(self, node: Node) -> Bounds:
         workers = [step.bounds(node).max_calls for step in self.team.workers.values()]
         most = self._planner.bounds(node).max_calls + self.lead.bounds(node).max_calls
-        return Bounds.between(2, most + self.team.limit * max(1, *workers, 1) if most < math.inf else most)
+        return Bounds.between(2, most + self.team.limit * max([1, *workers]) if most < math.inf else most)
 
     def prepare(self, run: Run) -> None:
         inline = [self.team.inline.as_step()] if self.team.inline else []
@@ -185,8 +187,8 @@ def _sees_task_alone(lead: AgentStep, job: Job) -> bool:
     return lead.template is None and [section.kind for section in lead.sections(job)] == ["task"]
 
 
-def _lacks_model(step: Step) -> bool:
-    return isinstance(step, AgentStep) and not (step.agent.model or step.agent.base_url or step.agent.api_key)
+def _lacks_model(agent: Agent) -> bool:
+    return not (agent.model or agent.base_url or agent.api_key)
 
 
 def _worker_model(lead: Agent, chosen: str | Model | None) -> dict[str, Any]:
