@@ -18,7 +18,7 @@ from flowgraph.runtime.bridge import run_sync
 from flowgraph.runtime.launch import Program
 from flowgraph.runtime.options import Options
 from flowgraph.runtime.result import RunResult
-from flowgraph.syntax import nearest
+from flowgraph.syntax import did_you_mean, nearest
 
 SPELLINGS = {"agent_name": "name", "agent_description": "description", "model_name": "model"}
 
@@ -128,7 +128,7 @@ def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
         name = SPELLINGS.get(spelling, spelling)
         if name not in Agent.model_fields:
             near = nearest(name, [*Agent.model_fields, *SPELLINGS])
-            advice = f" Did you mean '{near}'?" if near else f" Its settings are {', '.join(Agent.model_fields)}."
+            advice = did_you_mean(near, f"Its settings are {', '.join(Agent.model_fields)}.")
             raise AgentError(f"An agent has no setting '{spelling}'." + advice)
         if fields.setdefault(name, value) != value:
             raise AgentError(f"The setting '{name}' is given twice, under two spellings.")

@@ -18,7 +18,7 @@ from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import check_number
 from flowgraph.runtime.run import Run
 from flowgraph.runtime.values import digest, to_json
-from flowgraph.syntax import nearest
+from flowgraph.syntax import did_you_mean, nearest
 
 if TYPE_CHECKING:
     from mcp import types
@@ -91,8 +91,8 @@ class MCPServer(ToolSource):
         for name in (*(self._only or ()), *guarded):  # a typo in `approval` would leave the real tool unguarded
             if name not in offered:
                 near = nearest(name, offered)
-                hint = f"Did you mean '{near}'?" if near else f"It has: {', '.join(offered) or 'none'}."
-                raise MCPServerError(f"The MCP server '{self._address.label}' has no tool '{name}'. {hint}")
+                hint = did_you_mean(near, f"It has: {', '.join(offered) or 'none'}.")
+                raise MCPServerError(f"The MCP server '{self._address.label}' has no tool '{name}'.{hint}")
         # Sorted, since the list is part of a stored turn's key and a server may give it in any order.
         return [
             _ServerTool(connection, offered[name], self._prefix, name in guarded)

@@ -11,7 +11,7 @@ from typing import Any
 
 from flowgraph.cli.errors import InputError
 from flowgraph.cli.terminal import say
-from flowgraph.syntax import nearest
+from flowgraph.syntax import did_you_mean, nearest
 from flowgraph.syntax.names import canonical
 
 _DELIMITERS = "\t;,|"
@@ -126,7 +126,7 @@ def _columns(header: _Record, body: list[_Record], place: str, wanted: Collectio
         near = nearest(name, columns.values())
         raise InputError(
             f"{place}: The flow reads task.{name}, but the header has no such column: {', '.join(columns.values())}."
-            + (f" Did you mean '{near}'?" if near else " If the header is on another line, give --header-line.")
+            + did_you_mean(near, "If the header is on another line, give --header-line.")
         )
     return columns
 

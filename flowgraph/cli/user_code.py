@@ -15,7 +15,7 @@ from flowgraph.compiler.lower import Unknown
 from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import describe
-from flowgraph.syntax import nearest
+from flowgraph.syntax import did_you_mean, nearest
 
 _folders: set[str] = set()
 
@@ -37,7 +37,7 @@ def load(reference: str, folder: Path) -> Any:
     top = _top(reference)
     if not is_findable(reference, folder):
         near = nearest(top, (path.stem for path in folder.glob("*.py")))
-        raise InputError(f"There is no module '{top}' beside the file, or installed.{_asking(near)}")
+        raise InputError(f"There is no module '{top}' beside the file, or installed.{did_you_mean(near)}")
     if top in sys.modules and _is_shadowing(top, str(folder)):
         raise InputError(f"Python has already loaded another module called '{top}'. Rename yours.")
     try:
@@ -49,15 +49,11 @@ def load(reference: str, folder: Path) -> Any:
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
-        raise InputError(f"'{module_name}' has no '{name}'.{_asking(nearest(name, vars(module)))}") from None
+        raise InputError(f"'{module_name}' has no '{name}'.{did_you_mean(nearest(name, vars(module)))}") from None
 
 
 def _top(reference: str) -> str:
     return reference.partition(":")[0].partition(".")[0]
-
-
-def _asking(near: str | None) -> str:
-    return f" Did you mean '{near}'?" if near else ""
 
 
 def _is_shadowing(name: str, folder: str) -> bool:

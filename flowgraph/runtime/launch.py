@@ -23,7 +23,7 @@ from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.run import Run, Shared, new_run_id
 from flowgraph.runtime.slots import Clock
 from flowgraph.runtime.values import digest
-from flowgraph.syntax import nearest
+from flowgraph.syntax import did_you_mean, nearest
 from flowgraph.syntax.names import canonical
 
 R = TypeVar("R", bound=RunResult)
@@ -264,8 +264,6 @@ def _cull(root: Frame, targets: Sequence[str]) -> set[Node]:
     for target in targets:
         if canonical(target) not in exports:
             near = nearest(target, exports)
-            raise ValueError(
-                f"The target '{target}' is not in the flow." + (f" Did you mean '{near}'?" if near else "")
-            )
+            raise ValueError(f"The target '{target}' is not in the flow." + did_you_mean(near))
     root.sinks = list(dict.fromkeys(exports[canonical(target)] for target in targets))
     return {node for sink in root.sinks for node in (sink, *sink.ancestors())}

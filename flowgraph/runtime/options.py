@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from flowgraph.runtime.executors import check_executor
 from flowgraph.runtime.extras import require_extra
-from flowgraph.syntax import nearest
+from flowgraph.syntax import did_you_mean, nearest
 
 DEFAULT_CONCURRENCY = 16
 StorePath = str | os.PathLike[str] | bool | None
@@ -45,7 +45,7 @@ class Options:
         for name, value in given.items():
             if name not in cls.__slots__:
                 near = nearest(name, [*(option.name for option in fields(cls)), "progress"])
-                raise TypeError(f"'{name}' is not a run option." + (f" Did you mean '{near}'?" if near else ""))
+                raise TypeError(f"'{name}' is not a run option." + did_you_mean(near))
             if value is not None and name in _NUMBERS:
                 check_number(name, value, *_NUMBERS[name])
         lone: dict[str, Any] = {

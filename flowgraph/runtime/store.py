@@ -21,7 +21,7 @@ from flowgraph.runtime.options import StorePath
 from flowgraph.runtime.outcome import StoreError
 from flowgraph.runtime.texts import Texts, sealed
 from flowgraph.runtime.values import digest
-from flowgraph.syntax import nearest
+from flowgraph.syntax import did_you_mean, nearest
 
 _RUN_COLUMNS = "number, id, batch, status, created, updated, flow, task, settings, withheld, summary"
 _GLANCE_SECONDS = 0.25  # `is_live` holds a run for a moment, which must not look like running it
@@ -188,7 +188,7 @@ class Store:
                 "one task by the run_id of its result."
             )
         near = nearest(run_id, (row[0] for row in self.execute("SELECT id FROM runs ORDER BY number DESC LIMIT 500")))
-        raise StoreError(f"There is no run '{run_id}' in {self.path}." + (f" Did you mean '{near}'?" if near else ""))
+        raise StoreError(f"There is no run '{run_id}' in {self.path}." + did_you_mean(near))
 
     def trace(self, run: StoredRun) -> dict[str, Any] | None:
         """What ran, as of the run's last ending. A run that was killed the first time has none."""

@@ -27,7 +27,7 @@ class FlowError(ValueError):
 
     @property
     def summary(self) -> str:
-        return self.message + (f" Did you mean '{self.suggestion}'?" if self.suggestion else "")
+        return self.message + did_you_mean(self.suggestion)
 
     @property
     def excerpt(self) -> str:
@@ -55,6 +55,12 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
     spellings = {candidate.casefold()[:80]: candidate for candidate in islice(candidates, 2000)}
     matches = difflib.get_close_matches(word.casefold()[:80], spellings, n=1)
     return spellings[matches[0]] if matches else None
+
+
+def did_you_mean(suggestion: str | None, otherwise: str = "") -> str:
+    """The end of a message: the suggestion as a question, or else other advice."""
+    advice = f"Did you mean '{suggestion}'?" if suggestion else otherwise
+    return advice and f" {advice}"
 
 
 class Problems:

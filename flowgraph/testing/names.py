@@ -6,7 +6,7 @@ from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.tools import FlowTool
 from flowgraph.blocks.plan import PlanBlock
 from flowgraph.compiler.graph import Body, Step
-from flowgraph.syntax import nearest
+from flowgraph.syntax import did_you_mean, nearest
 
 
 def names_in(body: Body) -> Iterator[str]:
@@ -32,5 +32,5 @@ def _names_under(step: Step) -> Iterator[str]:
 def check_name(name: str, known: Collection[str]) -> None:
     if name not in known:
         near = nearest(name, known)
-        advice = f"Did you mean '{near}'?" if near else "For one that appears only as the flow runs, use `happenings`."
-        raise ValueError(f"The flow has no step, agent or tool '{name}'. {advice}")
+        advice = did_you_mean(near, "For one that appears only as the flow runs, use `happenings`.")
+        raise ValueError(f"The flow has no step, agent or tool '{name}'.{advice}")
