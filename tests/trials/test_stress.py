@@ -1,18 +1,19 @@
 """Small by default. `FLOWGRAPH_TEST_SCALE=50 pytest -s tests/trials` runs them at full size, and prints the counts."""
 
 import asyncio
-import gc
+import json
 import os
 import random
 import re
-import threading
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from flowgraph import Agent, Flow, RunError
+from flowgraph import Agent, Flow
 from helpers import schema
 from provider import DROP, HANG, Answer, Fail, Provider, Raw
 
@@ -98,40 +99,16 @@ def test_many_runs_of_one_flow_at_once():
             assert {result.usage.calls for result in results} == {2}
 
 
-@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="counts open files through /proc")
 def test_nothing_grows_with_the_number_of_runs():
-    async def tasks_alive():
-        return len(asyncio.all_tasks())
-
-    def held():
+    def forgetful(seen):
         server.requests.clear()
-        gc.collect()
-        return {
-            "objects": len(gc.get_objects()),
-            "files": len(os.listdir("/proc/self/fd")),
-            "threads": threading.active_count(),
-            "tasks": Flow("tasks_alive", [tasks_alive]).run().output,
-            "rss_mb": int(Path("/proc/self/statm").read_text().split()[1]) * 4096 // 2**20,
-        }
+        return echo(seen)
 
-    def use(runs):
-        for number in range(runs):
-            task = [f"#{number}.0"]
-            server.requests.clear()
-            if number % 10 == 0:
-                next(flow.stream(task))  # left early
-            elif number % 10 == 1:
-                with pytest.raises(RunError):
-                    flow.run(task, max_calls=0)
-            else:
-                assert flow.run(task).output == 1
-
-    with Provider(echo) as server:
-        flow = Flow("inner -> len", {"inner": flow_on(server), "len": len})
-        use(100)
-        before = held()
-        use(2000 * SCALE if SCALE > 1 else 500)
-        after = held()
+    # In a process of its own, so that neither the server nor what other tests left behind is counted.
+    script, runs = Path(__file__).with_name("many_runs.py"), 2000 * SCALE if SCALE > 1 else 500
+    with Provider(forgetful) as server:
+        printed = subprocess.check_output([sys.executable, script, server.model, str(runs)], text=True)
+    before, after = map(json.loads, printed.splitlines())
     print(f"\nbefore {before}\nafter {after}")
-    allowed = {"objects": 400, "files": 6, "threads": 4, "tasks": 0, "rss_mb": 20}
+    allowed = {"objects": 100, "sockets": 6, "files": 0, "threads": 4, "tasks": 0, "rss_mb": 20}
     assert {name: after[name] - before[name] for name in allowed if after[name] - before[name] > allowed[name]} == {}
