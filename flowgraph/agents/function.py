@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -19,8 +19,10 @@ from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import LimitError, StoreError, describe
 from flowgraph.runtime.places import place_of
 from flowgraph.runtime.reading import read
+from flowgraph.runtime.values import SCALARS
 
 _Parameter = inspect.Parameter
+_Named = dict[str, Any]
 
 
 class FunctionStep(Step):
@@ -77,41 +79,49 @@ class FunctionStep(Step):
         kwargs = {name: read(reference, job.frame) for name, reference in references.items()} if references else {}
         received: Any = (args, kwargs)
         if journal:
-            given = {
-                name: journal.snapshots.of(value) for name, value in (*zip([""], args, strict=False), *kwargs.items())
-            }
-            received = [f"{name}={snapshot.digest}" for name, snapshot in given.items()]
+            given = (*zip([""], args, strict=False), *kwargs.items())
+            received = [f"{name}={journal.digests.of(value)}" for name, value in given]
             if record := journal.begin_step(job, user.definition, received):
                 with suppress(ValueError):  # its return type has been edited, so it runs again
                     value = self._codec.load(*record)
                     job.replayed = True
                     journal.replay_caught_inside(job.key or b"", job)
-                    return value
-            args = args and (given.pop("").copy(may_share=False),)
-            kwargs = {name: snapshot.copy(may_share=job.frame.item is not None) for name, snapshot in given.items()}
-        if user.context_names:
-            kwargs |= user.context(job, place_of(job), received)
-            for first in self._positional[:1]:
-                kwargs[first.name] = args if first.kind is _Parameter.VAR_POSITIONAL else args[0]
-            args, kwargs = user.arrange(kwargs)
-        try:
-            value = await (self._retrying(job, args, kwargs) if user.marks.retries else user.call(job, args, kwargs))
-        except BaseException as error:
-            if journal:
-                journal.redaction.note_raised(job.run, error)
-            raise
-        value = drained(value)
-        if journal and job.key:
-            kind, text, value = self._codec.round_trip(value)
-            if job.frames:
-                journal.keep_caught_inside(job.key, job, job.frames)
-            journal.put(job.key, job.node.name, kind, text)
+        if not job.replayed:
+            context = user.context(job, place_of(job), received) if user.context_names else None
+            try:
+                value = drained(
+                    await (self._retrying if user.marks.retries else self._call)(job, args, kwargs, context)
+                )
+            except BaseException as error:
+                if journal:
+                    journal.redaction.note_raised(job.run, error)
+                raise
+            if journal and job.key:
+                kind, text, value = self._codec.round_trip(value)
+                if job.frames:
+                    journal.keep_caught_inside(job.key, job, job.frames)
+                journal.put(job.key, job.node.name, kind, text)
+        if type(value) not in SCALARS:  # to search a reference again for each item would be quadratic
+            job.run.copies.note_handed_on(value, args if job.frame.item else (*args, *kwargs.values()))
         return value
 
-    async def _retrying(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, job: Job, args: tuple[Any, ...], kwargs: _Named, context: _Named | None) -> Awaitable[Any]:
+        copies = job.run.copies
+        if args and type(args[0]) not in SCALARS:
+            args = (copies.of(args[0]),)
+        if kwargs:
+            kwargs = {name: copies.of(value, job.frame.item and job.node) for name, value in kwargs.items()}
+        if context:
+            kwargs = kwargs | context
+            for first in self._positional[:1]:
+                kwargs[first.name] = args if first.kind is _Parameter.VAR_POSITIONAL else args[0]
+            args, kwargs = self.user.arrange(kwargs)
+        return self.user.call(job, args, kwargs)
+
+    async def _retrying(self, job: Job, args: tuple[Any, ...], kwargs: _Named, context: _Named | None) -> Any:
         for attempt in range(self.user.marks.retries):
             try:
-                return await self.user.call(job, args, kwargs)
+                return await self._call(job, args, kwargs, context)
             except (LimitError, StoreError):
                 raise
             except Exception as error:
@@ -119,4 +129,4 @@ class FunctionStep(Step):
                     job.run.journal.redaction.note_raised(job.run, error)
                 await job.report("retry", error=describe(error))
             await job.wait(asyncio.sleep(back_off(attempt + 1)))
-        return await self.user.call(job, args, kwargs)
+        return await self._call(job, args, kwargs, context)

@@ -56,7 +56,7 @@ def ask(job: Job, value: Any, tool: str | None = None, call: str = "") -> Reject
     if journal is None:
         raise StoreError(NEEDS_STORE)
     # The id covers all that came before, so an answer lapses when any of that changes.
-    request_id = digest(place_of(job), journal.snapshots.of(value).digest, call, _history(job, journal)).hex()[:12]
+    request_id = digest(place_of(job), journal.digests.of(value), call, _history(job, journal)).hex()[:12]
     store = journal.store
     for (answer,) in store.execute("SELECT answer FROM approvals WHERE run = ? AND id = ?", journal.number, request_id):
         if answer is not None:
@@ -73,7 +73,7 @@ def ask(job: Job, value: Any, tool: str | None = None, call: str = "") -> Reject
 def _history(job: Job, journal: Journal) -> list[str]:
     askers = filter(None, (job, *(run.parent for run in job.run.sharing_journal()[:-1])))
     sections = (section for asker in askers for section in ancestry(asker))
-    return [part for section in sections for part in (section.name, journal.snapshots.of(section.value).digest)]
+    return [part for section in sections for part in (section.name, journal.digests.of(section.value))]
 
 
 def pending_in(store: Store, run: StoredRun) -> list[Pending]:

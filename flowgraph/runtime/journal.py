@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.codec import Codec, obstacle_in
 from flowgraph.runtime.database import checksum
+from flowgraph.runtime.digests import Digests
 from flowgraph.runtime.outcome import FailedInside, Failure, StoreError
 from flowgraph.runtime.places import place_of
 from flowgraph.runtime.redaction import Redaction
-from flowgraph.runtime.snapshots import Snapshots
 from flowgraph.runtime.texts import Texts, sealed, stored_json
 from flowgraph.runtime.usage import Usage
 from flowgraph.runtime.values import brief, digest
@@ -37,7 +37,7 @@ class Journal:
         """Read what the run has so far, and write nothing yet. The caller holds the run's claim."""
         self.store = store
         self.redaction = Redaction(keys)
-        self.snapshots = Snapshots()
+        self.digests = Digests()
         self._id = run_id
         self._records: dict[bytes, Record] = {}
         self._used = 0  # the sum of the keys that the run has met, which changes with any edit that matters

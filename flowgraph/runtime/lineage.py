@@ -5,12 +5,12 @@ It follows the data back through functions, and stops at an agent: what an agent
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.reading import Many, find, last_completed, origins_of, value_of
-from flowgraph.runtime.values import fields_of, to_json
+from flowgraph.runtime.values import lists_in, to_json
 
 if TYPE_CHECKING:
     from flowgraph.runtime.frame import Frame
@@ -81,18 +81,10 @@ class Lineage:
         if isinstance(value, list | tuple):
             self.lists.add(id(value))
             return
-        for inner in _lists_in(value):
+        for inner in lists_in(value):
             if len(inner) == len(self._values) or not self._texts.isdisjoint(map(to_json, inner)):
                 self.lists.add(id(inner))
 
     @cached_property
     def _texts(self) -> set[str]:
         return set(map(to_json, self._values))
-
-
-def _lists_in(value: Any) -> Iterator[Sequence[Any]]:
-    if isinstance(value, list | tuple):
-        yield value
-    elif fields := fields_of(value):
-        for field in fields.values():
-            yield from _lists_in(field)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowgraph import limits
 from flowgraph.runtime.budget import Budget
+from flowgraph.runtime.copies import Copies
 from flowgraph.runtime.events import Listener
 from flowgraph.runtime.executors import Executor
 from flowgraph.runtime.frame import Frame
@@ -98,6 +99,7 @@ class Run:
         self.loaded_images: dict[Any, Any] = {}
         self.keys: set[str] = outer.keys if outer else set()  # its agents' secrets, to be kept out of the store
         self.texts: dict[str, str] = outer.texts if outer else {}  # so that prompts share the parts they repeat
+        self.copies: Copies = outer.copies if outer else Copies()
         self.step_timeout: float | None = self._setting("step_timeout")
         self.model: Any = self._setting("model")
         self.deps: Any = self._setting("deps")

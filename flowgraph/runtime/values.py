@@ -1,18 +1,17 @@
 """Values as text, as JSON and as digests."""
 
-import copy
 import dataclasses
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
@@ -26,9 +25,20 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
+def lists_in(value: Any) -> Iterator[Sequence[Any]]:
+    """The value if it is a list, or else the lists among its fields, at any depth."""
+    pending, met = [value], set()
+    for value in pending:  # grows as it goes
+        if isinstance(value, list | tuple):
+            yield value
+        elif id(value) not in met and (fields := fields_of(value)):
+            met.add(id(value))
+            pending += [field for field in fields.values() if type(field) not in SCALARS]
+
+
 def plain(value: Any) -> Any:
     """`value` as dicts, lists and scalars. What JSON has no form for becomes its `str`."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, dict):
         return {key if type(key) is str else to_text(plain(key)): plain(field) for key, field in value.items()}
@@ -74,21 +84,6 @@ def brief(value: Any, most: int = 80) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def copied(value: Any) -> Any:
-    """A copy of the data in `value`. Other objects, such as a client, are shared."""
-    kind = type(value)
-    if kind in _SCALARS:
-        return value
-    if kind is dict:
-        return {key: copied(field) for key, field in value.items()}
-    if kind is list or kind is tuple:
-        return kind(map(copied, value))
-    if isinstance(value, list | set) or fields_of(value) is not None:
-        with suppress(TypeError):  # it holds a lock or the like
-            return copy.deepcopy(value)
-    return value
-
-
 def digest(*parts: Any) -> bytes:
     """The same in every process, and different for values that only look alike as JSON, such as a date and its text."""
     return digest_and_size(*parts)[0]
@@ -102,10 +97,10 @@ def digest_and_size(*parts: Any) -> tuple[bytes, int]:
 def _spelled_out(value: Any, met: dict[int, Any]) -> Any:
     """A scalar as it is, and anything else as a list that starts with the name of its type."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     parts = value if kind is tuple or kind is list else _parts_of(value, met)
-    spelled = [part if type(part) in _SCALARS else _spelled_out(part, met) for part in parts]
+    spelled = [part if type(part) in SCALARS else _spelled_out(part, met) for part in parts]
     if isinstance(value, set | frozenset):
         spelled.sort(key=_encode)
     return [kind.__name__, *spelled]

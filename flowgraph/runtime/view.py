@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowgraph.compiler.graph import Node
@@ -55,10 +55,14 @@ def visible(job: Job) -> list[Section]:
     """`ancestry` without the lists that the job's items came from, so that a prompt holds one row and not all."""
     lineages = [rows.lineage for item in _items_behind(job.frame) for rows, _ in item.rows]
     sections = list(ancestry(job, (each for lineage in lineages for each in lineage.fan_outs)))
-    lists = [lineage.lists for lineage in lineages]
-    if not lists:
+    if not lineages:
         return sections
-    trimmed = [section._replace(value=_without(section.value, lists)) for section in sections]
+
+    def is_left_out(values: Sequence[Any]) -> bool:
+        ids = (id(values), id(job.run.copies.original_of(values)))
+        return any(not lineage.lists.isdisjoint(ids) for lineage in lineages)
+
+    trimmed = [section._replace(value=_without(section.value, is_left_out)) for section in sections]
     trimmed[-1] = sections[-1]
     return [section for section in trimmed if section.value is not _LEFT_OUT]
 
@@ -100,12 +104,12 @@ def _items_behind(frame: Frame) -> Iterator[Item]:
         around = around.outer
 
 
-def _without(value: Any, lists: list[set[int]]) -> Any:
+def _without(value: Any, is_left_out: Callable[[Sequence[Any]], bool]) -> Any:
     if isinstance(value, list | tuple):
-        return _LEFT_OUT if any(id(value) in ids for ids in lists) else value
+        return _LEFT_OUT if is_left_out(value) else value
     if not (fields := fields_of(value)):
         return value
-    kept = {name: _without(field, lists) for name, field in fields.items()}
+    kept = {name: _without(field, is_left_out) for name, field in fields.items()}
     if all(kept[name] is field for name, field in fields.items()):
         return value
     return {name: field for name, field in kept.items() if field is not _LEFT_OUT} or _LEFT_OUT

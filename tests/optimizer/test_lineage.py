@@ -18,6 +18,9 @@ STEPS = {
     "keep": lambda rows: [row for row in rows if row],
     "by_name": lambda *, load: [row.upper() for row in load],
     "from_field": lambda task: [row.upper() for row in task["rows"]],
+    "check": lambda rows: rows,
+    "wrap": lambda rows: {"rows": rows, "rules": ["row9"]},
+    "load_too": lambda: ["row0", "row1"],
     "merge": lambda lists: lists[0] + lists[1],
 }
 
@@ -33,6 +36,9 @@ STEPS = {
         ("load -> by_name -> each(by_name) { judge }", "", "ROW0"),
         ("from_field -> each(from_field) { judge }", {"rows": ROWS, "rules": ["row9"]}, "row9 ROW0"),
         ("load, more -> merge -> each(merge) { judge }", "", "row0"),
+        ("check -> each(task) { judge }", ROWS, "row0"),
+        ("load -> check -> wrap -> each(load) { judge }", "", "row9 row0"),
+        ("load, load_too -> each(load) { judge }", "", "row0 row1 row0"),
         ("try { load } else { more } -> loop(max=2) { keep } -> each(keep) { judge }", "", "row0"),
     ],
 )
