@@ -88,10 +88,9 @@ class FunctionStep(Step):
                     journal.replay_caught_inside(job.key or b"", job)
         if not job.replayed:
             context = user.context(job, place_of(job), received) if user.context_names else None
+            call = self._retrying if user.marks.retries else self._call
             try:
-                value = drained(
-                    await (self._retrying if user.marks.retries else self._call)(job, args, kwargs, context)
-                )
+                value = drained(await call(job, args, kwargs, context))
             except BaseException as error:
                 if journal:
                     journal.redaction.note_raised(job.run, error)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from flowgraph.compiler.examples import Choose, example_of, plainest
+from flowgraph.compiler.examples import Choose, Matching, example_of, plainest
 from flowgraph.models import Request
 from flowgraph.runtime.values import to_json
 
@@ -14,14 +14,14 @@ _LIST = {
 }
 
 
-def example_reply(request: Request, choose: Choose = plainest) -> str:
+def example_reply(request: Request, choose: Choose = plainest, matching: Matching | None = None) -> str:
     """Text, or JSON that fits the request's schema. Raises `ValueError` as `example_of` does."""
     schema = request.schema
     if schema is None:
         return f"{request.agent}'s answer"
     if "PlanStep" in schema.get("$defs", ()) and (limit := re.findall(r"The hard limit is (\d+)\.", request.prompt)):
         return to_json(_plan(request, schema, int(limit[-1]), choose))
-    return to_json(example_of(schema, request.agent, choose))
+    return to_json(example_of(schema, request.agent, choose, matching))
 
 
 def _plan(request: Request, schema: dict[str, Any], limit: int, choose: Choose) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from flowgraph.compiler.graph import Schema
 
 Choose = Callable[[int], int]
 """Gives a number below its argument. Zero is always the plainest choice."""
+Matching = Callable[[Schema], str]
+"""Gives a text for a schema that has a `pattern`."""
 
 _DEEPEST = 30
 _FORMATS = {
@@ -24,6 +26,7 @@ _FORMATS = {
     "uuid": "00000000-0000-4000-8000-000000000000",
     "uuid4": "00000000-0000-4000-8000-000000000000",
 }
+_MULTIPLES = (1, 2, 3, 100, 0, 1000, -1, 25, 1_000_000)
 _ODD_TEXTS = ("", "{task}", "a -> b", "两行\ntwo lines")
 
 
@@ -31,18 +34,21 @@ def plainest(_: int) -> int:
     return 0
 
 
-def example_of(schema: Schema, name: str = "example", choose: Choose = plainest) -> Any:
+def example_of(
+    schema: Schema, name: str = "example", choose: Choose = plainest, matching: Matching | None = None
+) -> Any:
     """By default booleans are true, lists have two items, every field is filled, and text is its field's name.
 
-    Raises `ValueError` for a `pattern` that neither plain text nor one of the schema's `examples` matches.
+    Without `matching`, raises `ValueError` for a `pattern` that neither plain text nor one of its `examples` matches.
     """
-    return _Maker(schema, choose).value(schema, name, ())
+    return _Maker(schema, choose, matching).value(schema, name, ())
 
 
 class _Maker:
-    def __init__(self, root: Schema, choose: Choose) -> None:
+    def __init__(self, root: Schema, choose: Choose, matching: Matching | None) -> None:
         self._root = root
         self._choose = choose
+        self._matching = matching
 
     def _pick(self, options: Any) -> Any:
         return options[self._choose(len(options)) if len(options) > 1 else 0]
@@ -98,7 +104,7 @@ class _Maker:
         ends = [end for end in (low, high) if math.isfinite(end)]
         near_ends = [(round(end / step) + offset) * step for end in ends for offset in (0, 1, -1, 2, -2)]
         between = [sum(ends) / 2] if len(ends) == 2 and not (whole or "multipleOf" in schema) else []
-        tried = dict.fromkeys([*(n * step for n in (1, 2, 3, 0, -1, 100)), *between, *near_ends])
+        tried = dict.fromkeys([*(n * step for n in _MULTIPLES), *between, *near_ends])
         fitting = [n for n in tried if low <= n <= high and above < n < below and not (whole and n % 1)]
         if not fitting:
             raise ValueError(f"No number fits {schema}.")
@@ -116,6 +122,8 @@ class _Maker:
         tried += [text for text in (*schema.get("examples", ()), schema.get("default")) if isinstance(text, str)]
         pattern = schema.get("pattern", "")
         if not (fitting := [text for text in tried if re.search(pattern, text) and not (text and longest == 0)]):
+            if self._matching:
+                return self._matching(schema)
             raise ValueError(f"No text is known for '{plain}' that matches {pattern!r}. Add examples to its schema.")
         return str(self._pick(fitting))
 
@@ -127,7 +135,7 @@ class _Maker:
         items += [self.value(rest, name, inside, nth) for nth in range(count - len(items))]
         if not schema.get("uniqueItems"):
             return items
-        items += [_Maker(self._root, plainest).value(rest, name, inside, nth) for nth in range(count)]
+        items += [_Maker(self._root, plainest, self._matching).value(rest, name, inside, nth) for nth in range(count)]
         return [item for n, item in enumerate(items) if item not in items[:n]][:count]
 
     def _object(self, schema: Schema, name: str, inside: tuple[str, ...], least: bool, nth: int) -> dict[str, Any]:

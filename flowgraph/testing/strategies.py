@@ -1,14 +1,17 @@
 """Hypothesis strategies: whole flows, values that fit a schema, and runs of a user's own flow."""
 
+import math
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+from hypothesis import currently_in_test_context, event
 from hypothesis import strategies as st
 
 from flowgraph.agents.output import Output
 from flowgraph.compiler.examples import example_of
+from flowgraph.compiler.graph import Schema
 from flowgraph.flow import Flow
 from flowgraph.syntax import nearest
 from flowgraph.testing.cases import FlowCase
@@ -22,6 +25,13 @@ from flowgraph.testing.scenario import FAULTS, Player, Scenario
 @cache
 def _below(limit: int) -> st.SearchStrategy[int]:
     return st.integers(0, limit - 1)
+
+
+def _matching(schema: Schema) -> st.SearchStrategy[str]:
+    shortest, longest = schema.get("minLength", 0), schema.get("maxLength", math.inf)
+    printable = st.characters(codec="utf-8", exclude_categories=["C"])
+    texts = st.from_regex(schema["pattern"], fullmatch=True, alphabet=printable)
+    return texts.filter(lambda text: shortest <= len(text) <= longest)
 
 
 @st.composite
@@ -54,7 +64,7 @@ def flows(
 @st.composite
 def values(draw: st.DrawFn, output: Any) -> Any:
     """JSON values that fit an agent's `output`: a JSON Schema or a type."""
-    return example_of(Output(output).schema, choose=lambda limit: draw(_below(limit)))
+    return example_of(Output(output).schema, "example", lambda n: draw(_below(n)), lambda text: draw(_matching(text)))
 
 
 def runs(
@@ -67,7 +77,7 @@ def runs(
 ) -> st.SearchStrategy[Scenario]:
     """Runs of `flow` in virtual time, with any replies, order of completion, faults and answers to approvals.
 
-    `task`, and each agent's entry in `replies`, is a value or a strategy. `options` are run options.
+    `task`, each agent's entry in `replies` and each of the run `options` is a value or a strategy.
     """
     if not isinstance(flow, Flow):
         raise TypeError(f"runs takes a Flow, not {type(flow).__name__}. Put it in one: Flow('it', {{'it': ...}}).")
@@ -84,16 +94,22 @@ def runs(
     def scenarios(draw: st.DrawFn) -> Scenario:
         drawer = _Drawer(draw)
         scripted: dict[str, Callable[[], Any]] = {name: partial(drawer, r) for name, r in (replies or {}).items()}
-        player = Player(lambda limit: drawer(_below(limit)), scripted, faults)
+        player = Player(lambda limit: drawer(_below(limit)), lambda text: drawer(_matching(text)), scripted, faults)
         # Back-off has jitter, and the same draws must give the same run.
         state = random.getstate()
         random.seed(0)
         try:
-            return run_in_virtual_time(player.play(flow, drawer(task), options))
+            given = {name: drawer(option) for name, option in options.items()}
+            scenario = run_in_virtual_time(player.play(flow, drawer(task), given))
         finally:
             random.setstate(state)
             if drawer.stop:
                 raise drawer.stop
+        if currently_in_test_context():  # for `pytest --hypothesis-show-statistics`
+            event(f"run {scenario.result.status}")
+            for happening in scenario.happenings:
+                event(f"{happening.kind} {happening.name}")
+        return scenario
 
     return scenarios()
 

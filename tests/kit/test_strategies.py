@@ -1,8 +1,11 @@
+import re
+
 import pytest
 from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field, field_validator
 
-from flowgraph import Agent, Approval, Flow, tool
+from flowgraph import Agent, Approval, Context, Flow, tool
 from flowgraph.testing import FlowCase, Spec, flows, random_flow, runs
 from helpers import agents, schema
 from properties.effort import examples
@@ -92,3 +95,54 @@ def test_mistaken_arguments_are_refused():
         random_flow(0, blocks=["while"])
     with pytest.raises(TypeError, match="sets 'model' itself"):
         runs(Flow("writer", STEPS), model="gpt-5.4")
+
+
+class Order(BaseModel):
+    id: str = Field(pattern=r"^A-\d{4}$")
+    count: int
+
+    @field_validator("count")
+    @classmethod
+    def is_bulk(cls, count):
+        assert count >= 100
+        return count
+
+
+@examples(20)
+@given(runs(Flow("clerk -> publish", [Agent(name="clerk", output=Order), publish]), faults=()))
+def test_made_up_replies_fit_patterns_and_validators(run):
+    (reply,) = run.calls("clerk")
+    assert re.fullmatch(r"A-\d{4}", reply.value["id"]) and reply.value["count"] >= 100
+    assert run.calls("publish")[0].value == {"draft": Order(**reply.value)}
+
+
+@pytest.mark.parametrize("text", ["clerk -> publish", "try { clerk -> publish } else { pass }"])
+def test_an_invariant_does_not_pass_because_no_reply_could_be_made_up(text):
+    class Signed(BaseModel):
+        signature: str
+
+        @field_validator("signature")
+        @classmethod
+        def is_genuine(cls, signature):
+            assert signature == "a secret"
+
+    @examples(20)
+    @given(runs(Flow(text, [Agent(name="clerk", output=Signed), publish])))
+    def nothing_is_published(run):
+        assert not run.calls("publish")
+
+    with pytest.raises(ValueError, match=r"(?s)No reply can be made up for 'clerk'.*replies="):
+        nothing_is_published()
+
+
+def test_each_run_gets_new_deps_which_are_never_shown():
+    def pay(context: Context, amount: int) -> int:
+        """Pay."""
+        context.deps["paid"].append(amount)
+        return amount
+
+    flow = Flow("clerk", agents("clerk", tools=[pay]))
+    deps = st.builds(lambda: {"password": "hunter2", "paid": []})
+    run = smallest(runs(flow, deps=deps), lambda run: any(call.value["amount"] > 50 for call in run.calls("pay")))
+    assert [call.value for call in run.calls("pay")] == [{"amount": 100}]
+    assert run.result.frame.run.deps["paid"] == [100] and "hunter2" not in repr(run)
