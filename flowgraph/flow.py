@@ -113,6 +113,8 @@ class Flow(DrawableFlow):
     ) -> list[Result]:
         if isinstance(tasks, str | Mapping):
             raise TypeError("map takes a list of tasks. For one task, use run.")
+        if options.get("answers"):
+            raise TypeError("Each task of a map has requests of its own. Answer with resume(result.run_id, ...).")
         tasks = list(tasks)
         with showing_progress(options.pop("progress", None), self.body, len(tasks)) as watchers:
             return await self.program.map(tasks, Options.of(options), watchers, on_result, images_by_task)
@@ -131,7 +133,8 @@ class Flow(DrawableFlow):
 
         with Store.open(store, create=False) as opened:
             stored = opened.run(run_id)
-            return await self._run(stored.task, stored.options(options) | {"store": store, "run_id": run_id}, answers)
+            which = {"store": store, "run_id": run_id, "answers": answers}
+            return await self._run(stored.task, stored.options(options) | which)
 
     def resume(
         self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any
@@ -142,15 +145,9 @@ class Flow(DrawableFlow):
     def _batches(self, task: Any, options: dict[str, Any]) -> AsyncGenerator[list[Event]]:
         return batches(lambda listener: self._run(task, options, listeners=[listener]))
 
-    async def _run(
-        self,
-        task: Any,
-        options: dict[str, Any],
-        answers: Mapping[str, Any] | None = None,
-        listeners: Sequence[Listener] = (),
-    ) -> Result:
+    async def _run(self, task: Any, options: dict[str, Any], listeners: Sequence[Listener] = ()) -> Result:
         with showing_progress(options.pop("progress", None), self.body) as watchers:
-            result = await self.program.run(task, Options.of(options), [*listeners, *watchers], answers)
+            result = await self.program.run(task, Options.of(options), [*listeners, *watchers])
         result.raise_for_status()
         return result
 

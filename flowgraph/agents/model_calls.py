@@ -1,6 +1,5 @@
 """One agent's model calls within a run: counted, limited, streamed, stored and cached."""
 
-import json
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -45,7 +44,7 @@ class ModelCalls:
             record = stored or (cache.cached_reply(self._cache_key) if cache else None)
             if record and (replayed := await self._replay(record, accept, paid_here=bool(stored))):
                 if journal and not stored:
-                    journal.put(self.key, job.node.name, "turn", json.dumps(record | {"usage": Usage().to_dict()}))
+                    journal.put_turn(self.key, job.node.name, record | {"usage": Usage().to_dict()})
                 return replayed
         reply, value = await call_model(
             self._model, request, self, retries=self._retries, accept=accept, repairs=repairs,
@@ -55,7 +54,7 @@ class ModelCalls:
             # Only a reply that was accepted is kept, so that a resume after bad replies asks again.
             record = {"message": reply.message, "usage": reply.usage.to_dict(), "finish_reason": reply.finish_reason}
             if journal:
-                journal.put(self.key, job.node.name, "turn", json.dumps(record))
+                journal.put_turn(self.key, job.node.name, record)
             if cache:
                 cache.cache_reply(self._cache_key, record)
         return reply, value

@@ -21,6 +21,7 @@ from flowgraph.cli.running import (
     how_to_retry,
     record,
     say_pending,
+    waits,
 )
 from flowgraph.cli.spreadsheet import Row
 from flowgraph.cli.terminal import answer, as_json_text, say
@@ -28,6 +29,7 @@ from flowgraph.compiler.graph import Node
 from flowgraph.flow import Flow
 from flowgraph.render.text import one_line
 from flowgraph.runtime.result import RunResult
+from flowgraph.runtime.store import Store
 from flowgraph.runtime.usage import Usage
 from flowgraph.runtime.values import digest, plain
 
@@ -70,18 +72,19 @@ def run_batch(
             if os.path.samefile(batch.output, source):
                 raise InputError(f"The results would overwrite {source}. Give -o another name.")
     check_name(invocation, batch=True)
+    _refuse_other_columns(invocation, tasks, batch.tasks.path)
     written = ResultsFile(batch.output)
     usages: list[Usage] = []
     asked: set[tuple[str, str]] = set()
 
     def on_result(number: int, result: RunResult) -> None:
-        if not (result.status == "paused" and manner.asks):  # an answer may yet change it
+        if not (manner.asks and waits(result)):  # an answer may yet change it
             written.add(sound[number], _record(rows[sound[number]], result))
 
     with carrying_on(invocation), closing(written):
+        if answers:
+            record(invocation.store, answers)
         while True:
-            if answers:
-                record(invocation.store, answers)
             this_time = {"progress": not manner.quiet, "retry_failed": manner.retry_failed and not usages}
             for index, row in enumerate(rows):
                 if row.fault:
@@ -90,16 +93,28 @@ def run_batch(
                 tasks, on_result=on_result, **less_spent(options, usages), **invocation.storing, **this_time
             )
             usages += [result.usage for result in results]
-            paused = [result for result in results if result.status == "paused" and manner.asks]
-            if not (answers := {r.run_id: given for r in paused if (given := ask_about(r, asked))}):
+            if not (manner.asks and ask_about(results, invocation.store, asked)):
                 break
         for index, result in zip(sound, results, strict=True):
-            if result.status == "paused":
+            if waits(result):
                 written.add(index, _record(rows[index], result))
     if manner.as_json and batch.output:  # without a file, the results are the JSON
         counts = Counter([*(result.status for result in results), *("invalid" for row in rows if row.fault)])
         answer(as_json_text({"run_id": invocation.run_id, "tasks": counts, "usage": sum(usages, Usage()).to_dict()}))
     return _conclude(invocation, batch, rows, dict(zip(sound, results, strict=True)), manner)
+
+
+def _refuse_other_columns(invocation: Invocation, tasks: Sequence[Any], path: str) -> None:
+    """A row is known by its whole value, so one new column would repeat every call and effect of the batch."""
+    with Store.open(invocation.store or True) as store:
+        done = [run.task for run in store.runs("batch = ? AND status != 'failed'", invocation.run_id)]
+    before, now = ({tuple(task) for task in some if isinstance(task, dict)} for some in (done, tasks))
+    if before and now and before.isdisjoint(now):
+        raise InputError(
+            f"The batch {invocation.run_id} ran with the columns {', '.join(min(before))}, and {path} is now read as "
+            f"{', '.join(min(now))}. Every row would run again, effects included. Put the columns back, or start a "
+            "new batch with `flowgraph run`, under another --run-id."
+        )
 
 
 def _record(row: Row, result: RunResult | None) -> Record:

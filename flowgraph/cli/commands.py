@@ -242,9 +242,8 @@ def runs(
             else:
                 pruned = opened.prune(age)
     if age is not None:
-        answer(
-            as_json_text({"pruned": pruned}) if as_json else f"Deleted {pruned:,} run(s). Live and paused runs stay."
-        )
+        said = f"Deleted {pruned:,} run(s). Those that are live or wait for approval stay."
+        answer(as_json_text({"pruned": pruned}) if as_json else said)
     elif as_json or listed:
         answer(as_json_text(listed) if as_json else history.listing(listed))
     else:

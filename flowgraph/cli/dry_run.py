@@ -26,10 +26,11 @@ from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.schemas import Shape
 from flowgraph.flow import Flow
 from flowgraph.models import Model, ModelError, OnToken, Reply, Request
-from flowgraph.render.text import counted, one_line, with_path
+from flowgraph.render.text import counted, one_line
 from flowgraph.runtime.executors import Resources
 from flowgraph.runtime.job import Job, current_job
 from flowgraph.runtime.outcome import RunError, SetupError
+from flowgraph.runtime.places import with_path
 from flowgraph.runtime.usage import Usage
 from flowgraph.runtime.values import to_json, to_text
 

@@ -10,8 +10,9 @@ from typing import Any
 from flowgraph.cli.errors import InputError
 from flowgraph.cli.invocation import command
 from flowgraph.cli.terminal import describe_request, indented, readable, table
-from flowgraph.render.text import dollars, duration, one_line, totals, with_path
+from flowgraph.render.text import dollars, duration, one_line, totals
 from flowgraph.runtime.approvals import pending_in
+from flowgraph.runtime.places import with_path
 from flowgraph.runtime.store import Store, StoredRun
 from flowgraph.runtime.trace import Trace, prompt_text, usages
 from flowgraph.runtime.usage import Usage
@@ -73,7 +74,7 @@ def overview(store: Store, name: str) -> dict[str, Any]:
         "updated": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(max(run.updated for run in runs))),
         "flow": first.flow,
         "file": origin and origin["file"],
-        "usage": sum((_usage(run) for run in paid_for), Usage()).to_dict(),
+        "usage": sum((run.usage for run in paid_for), Usage()).to_dict(),
     }
     if not batch:
         return described | {"task": first.task}
@@ -85,11 +86,6 @@ def overview(store: Store, name: str) -> dict[str, Any]:
 
 def _status(store: Store, run: StoredRun) -> str:
     return "killed" if run.status == "running" and not store.is_live(run.id) else run.status
-
-
-def _usage(run: StoredRun) -> Usage:
-    counts = run.summary.get("total_usage")
-    return Usage.from_dict(counts) if counts else Usage()
 
 
 def listing(overviews: Sequence[dict[str, Any]]) -> str:
@@ -153,21 +149,24 @@ def report(store: Store, name: str, store_option: str | None, *, in_full: bool) 
     ]
     yield table([(label, one_line(fact)) for label, fact in facts if fact])
     if "tasks" in described:
-        unfinished = [run for run in described["runs"] if in_full or run["status"] != "completed"]
+        listed = [run for run in described["runs"] if in_full or run["status"] != "completed"]
         rows = [
-            (r["run_id"], r["status"], one_line(to_text(r["task"]), 40), one_line(r["error"] or "")) for r in unfinished
+            (r["run_id"], r["status"], one_line(to_text(r["task"]), 40), one_line(r["error"] or "")) for r in listed
         ]
         yield from _cut([("RUN", "STATUS", "TASK", "ERROR"), *rows], in_full) if rows else ()
     elif trace := store.trace(runs[0]):
         yield from _cut([("STEP", "STATUS", "TIME", "TOKENS", "OUTPUT"), *_steps(trace)], in_full)
         yield from _exchanges(trace) if in_full else ()
+    if "tasks" not in described and runs[0].status == "running" and (kept := store.record_counts(runs[0])):
+        yield from _cut([("STEP", "RESULTS STORED"), *((one_line(step, 60), f"{n:,}") for step, n in kept)], in_full)
     if described.get("error"):
         yield f"Error\n{indented(described['error'])}"
     yield from (describe_request(request) for run in runs for request in pending_in(store, run))
     if described.get("output") is not None:
         yield f"Output\n{indented(readable(described['output']))}"
-    if described["file"] and described["status"] in ("killed", "cancelled", "failed", "paused"):
-        more = ["--approve", "ID"] if described["status"] == "paused" else []
+    unfinished = described["status"] in ("killed", "cancelled", "failed")
+    if described["file"] and (unfinished or described["status"] == "paused" or described["pending"]):
+        more = [] if unfinished else ["--approve", "ID"]
         yield f"To carry on: {command('resume', described['run_id'], store_option, *more)}"
 
 

@@ -62,6 +62,7 @@ class Invocation:
         )
         return {
             "file": os.path.abspath(self.file),
+            "folder": os.getcwd(),
             "options": self.options | ({"images": None} if "--image" in self._withheld else {}),
             "model": None if "--model" in self._withheld else self.model,
             "withheld": self._withheld,

@@ -50,9 +50,9 @@ def run_task(
     usages: list[Usage] = []
     asked: set[tuple[str, str]] = set()
     with carrying_on(invocation):
+        if answers:
+            record(invocation.store, {invocation.run_id: answers})
         while True:
-            if answers:
-                record(invocation.store, {invocation.run_id: answers})
             this_time = {"progress": not manner.quiet, "retry_failed": manner.retry_failed and not usages}
             try:
                 result: RunResult = flow.run(task, **less_spent(options, usages), **invocation.storing, **this_time)
@@ -61,7 +61,7 @@ def run_task(
             except RunError as error:
                 result = error.result
             usages.append(result.usage)
-            if not (result.status == "paused" and manner.asks and (answers := ask_about(result, asked))):
+            if not (manner.asks and ask_about([result], invocation.store, asked)):
                 break
     if manner.as_json:
         terminal.answer(terminal.as_json_text(result.to_dict() | {"usage": sum(usages, Usage()).to_dict()}))
@@ -96,11 +96,21 @@ def check_name(invocation: Invocation, *, batch: bool) -> None:
             raise InputError(f"A {'single run' if batch else 'batch'} has the id '{invocation.run_id}'. Use another.")
 
 
-def ask_about(result: RunResult, asked: set[tuple[str, str]]) -> Answers:
-    """What was left for later is in `asked`, and is not brought up again."""
-    requests = [request for request in result.pending if (result.run_id, request.id) not in asked]
-    asked.update((result.run_id, request.id) for request in requests)
-    return {request.id: verdict for request in requests if (verdict := terminal.ask(request)) is not None}
+def waits(result: RunResult) -> bool:
+    """After one item is refused, the others' requests still stand."""
+    return bool(result.pending) and result.status in ("paused", "stopped")
+
+
+def ask_about(results: Sequence[RunResult], store_path: str | None, asked: set[tuple[str, str]]) -> bool:
+    """Whether any request was answered. What was left for later is in `asked`, and is not brought up again."""
+    answered = False
+    for result in filter(waits, results):
+        for request in result.pending:
+            if (result.run_id, request.id) not in asked and (verdict := terminal.ask(request)) is not None:
+                record(store_path, {result.run_id: {request.id: verdict}})  # at once, so that Ctrl-C loses none
+                answered = True
+            asked.add((result.run_id, request.id))
+    return answered
 
 
 def record(store_path: str | None, answers_by_run: Mapping[str, Answers]) -> None:
@@ -124,8 +134,8 @@ def say_pending(invocation: Invocation, requests: Sequence[Pending], *, listed: 
     for request in requests[:MOST_LISTED] if listed else ():
         say(terminal.describe_request(request))
     which = requests[0].id if len(requests) == 1 else "ID"
-    waiting = "" if len(requests) == 1 else f", with {len(requests)} requests, which `flowgraph show` lists"
-    say(f"The run is paused{waiting}. To answer:")
+    waiting = "1 request" if len(requests) == 1 else f"{len(requests)} requests, which `flowgraph show` lists"
+    say(f"Waiting for approval: {waiting}. To answer:")
     say(f"  {invocation.resume_command('--approve', which)}")
     say(f"  {invocation.resume_command('--reject', which, '--reason', 'WHY')}")
 
@@ -149,6 +159,8 @@ def _conclude(invocation: Invocation, result: RunResult, manner: Manner) -> int:
         case "stopped":
             why = "an approval was refused" if result.stop_reason == "rejected" else result.stop_reason
             say(f"The run {invocation.run_id} stopped: {why}.")
+            if result.pending:
+                say_pending(invocation, result.pending, listed=not manner.asks)
         case _:
             say(f"{result.error}{_raised_at(result, invocation)}\n{how_to_resume(invocation, result.stop_reason)}")
     return FAILED

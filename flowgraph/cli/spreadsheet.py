@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -17,6 +17,7 @@ from flowgraph.syntax.names import canonical
 _DELIMITERS = "\t;,|"
 _NO_DELIMITER = "\x1f"
 _SAMPLE_ROWS = 100
+_TOTALS = re.compile(r"(grand |sub-?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt|合计|合計|итого) ?:?", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,14 @@ def read_csv(text: str, source: str, header_line: int | None, wanted: Collection
     if header.fault:
         raise InputError(f"{source}:{header.line}: {header.fault}")
     columns = _columns(header, body, f"{source}:{header.line}", wanted)
+    if len(body) > 1 and _looks_like_totals(body[-1]):
+        body[-1] = replace(body[-1], fault="This looks like a row of totals. Delete it, or move it up to run it.")
     return [_row(record, columns, len(header.cells)) for record in body]
+
+
+def _looks_like_totals(record: _Record) -> bool:
+    label, *figures = [cell.strip() for cell in record.cells if cell.strip()] or [""]
+    return bool(_TOTALS.fullmatch(label) and figures) and not re.search(r"[^\W\d]", "".join(figures))
 
 
 def _records(text: str, delimiter: str) -> Iterator[_Record]:

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from flowgraph.render.text import printable, with_path
+from flowgraph.render.text import printable
 from flowgraph.runtime.approvals import Pending, Reject
-from flowgraph.runtime.values import plain
+from flowgraph.runtime.places import with_path
+from flowgraph.runtime.values import brief, plain
 
 
 def answer(text: str, stream: TextIO | None = None) -> None:
@@ -47,7 +48,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def describe_request(request: Pending) -> str:
     wish = f"wants to call {request.tool} with" if request.tool else "waits for approval of"
-    return f"[{request.id}] {with_path(request.step, request.path)} {wish}:\n{indented(readable(request.input))}"
+    item = "" if plain(request.item) in (None, plain(request.input)) else f", for {brief(request.item)},"
+    return f"[{request.id}] {with_path(request.step, request.path)}{item} {wish}:\n{indented(readable(request.input))}"
 
 
 def can_ask() -> bool:

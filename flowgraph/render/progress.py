@@ -10,8 +10,9 @@ from typing import Any
 
 from flowgraph.compiler.graph import Body
 from flowgraph.render.tally import Snapshot, Tally, does_work
-from flowgraph.render.text import duration, one_line, spending, with_path
+from flowgraph.render.text import duration, one_line, spending
 from flowgraph.runtime.events import Event, Listener
+from flowgraph.runtime.places import with_path
 
 _LINES_A_STEP = 5
 _MOST_LINES = 200

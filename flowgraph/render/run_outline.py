@@ -6,8 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 from flowgraph.render.outline import Arm, Facts, Inside, Part
-from flowgraph.render.text import counted, one_line, shown, with_path
+from flowgraph.render.text import counted, one_line, shown
 from flowgraph.render.timing import critical_path
+from flowgraph.runtime.places import with_path
 from flowgraph.runtime.trace import Trace, usages
 
 _MOST_LANES = 3

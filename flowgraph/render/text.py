@@ -69,8 +69,3 @@ def spending(usage: Usage) -> list[str]:
 
 def totals(usage: Usage) -> list[str]:
     return [counted(usage.calls, "call"), *spending(usage)] if usage.calls else []
-
-
-def with_path(name: str, path: tuple[int, ...] | list[int]) -> str:
-    """`find[3]`: a step and its item, round or turn."""
-    return name + "".join(f"[{number}]" for number in path)

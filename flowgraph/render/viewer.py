@@ -11,9 +11,10 @@ from typing import Any
 from flowgraph.render import DrawError
 from flowgraph.render.images import to_svg
 from flowgraph.render.run_picture import run_picture, run_totals
-from flowgraph.render.text import MARKS, dollars, duration, one_line, printable, shown, spending, with_path
+from flowgraph.render.text import MARKS, dollars, duration, one_line, printable, shown, spending
 from flowgraph.render.theme import asset, palette, recolouring
 from flowgraph.render.timing import critical_path
+from flowgraph.runtime.places import with_path
 from flowgraph.runtime.trace import Trace, usages
 from flowgraph.runtime.usage import Usage
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.outcome import Interrupt, StoreError
-from flowgraph.runtime.places import place_of
+from flowgraph.runtime.places import place_of, with_path
 from flowgraph.runtime.texts import Texts, sealed
 from flowgraph.runtime.values import digest, plain
 from flowgraph.runtime.view import ancestry
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from flowgraph.runtime.journal import Journal
     from flowgraph.runtime.store import Store, StoredRun
 
+_MOST_LISTED = 20
 NEEDS_STORE = "An approval waits for a person, so the run must be stored: pass store=True or store='runs.db'."
 
 
@@ -45,9 +46,10 @@ class Pending:
     input: Any
     tool: str | None = None
     path: tuple[int, ...] = ()
+    item: Any = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"id": self.id, "step": self.step, "input": plain(self.input), "tool": self.tool, "path": [*self.path]}
+        return {name: plain(getattr(self, name)) for name in ("id", "step", "input", "tool", "path", "item")}
 
 
 def ask(job: Job, value: Any, tool: str | None = None, call: str = "") -> Reject | None:
@@ -62,7 +64,7 @@ def ask(job: Job, value: Any, tool: str | None = None, call: str = "") -> Reject
         if answer is not None:
             verdict = json.loads(store.unsealed(answer))
             return None if verdict["approved"] else Reject(verdict["reason"])
-    request = Pending(request_id, job.node.name, value, tool, job.frame.path)
+    request = Pending(request_id, job.node.name, value, tool, job.frame.path, job.item)
     insert = "INSERT OR REPLACE INTO approvals VALUES (?, ?, ?, 1, NULL)"
     store.execute(insert, journal.number, request_id, sealed(journal.texts.pack_fields(request.to_dict())))
     for run in job.run.sharing_journal():
@@ -91,31 +93,50 @@ def record_answers(store: Store, run: StoredRun, answers: Mapping[str, Any]) -> 
     """Store all the answers, or none if any is wrong."""
     if not isinstance(answers, Mapping):
         raise TypeError(f"answers maps an id or a name to True, False or Reject. It is no {type(answers).__name__}.")
-    pending = pending_in(store, run)
     # A call that stored its answers and was then cut short can be made again as it was.
     given = _requests(store, run, "answer IS NOT NULL") if run.status in ("running", "failed", "cancelled") else []
-    by_id = {request.id: request for request in pending}
-    repeats = {(name, verdict) for request, verdict in given for name in (request.id, *_names(request))}
+    index = RequestIndex([(run.id, request) for request in pending_in(store, run)])
+    repeats = {(name, verdict) for request, verdict in given for name in _names(request)}
     verdicts: dict[str, str] = {}
     for key, answer in answers.items():
         if not isinstance(answer, bool | Reject):
             raise ValueError(f"The answer for '{key}' must be True, False or Reject(reason), not {answer!r}.")
         verdict = json.dumps({"approved": bool(answer), "reason": answer.reason if isinstance(answer, Reject) else ""})
         name = canonical(str(key))
-        matches = [by_id[name]] if name in by_id else [request for request in pending if name in _names(request)]
-        if not matches and (name, verdict) in repeats:
+        if name not in index.by_name and (name, verdict) in repeats:
             continue
-        if len(matches) != 1:
-            listed = ", ".join(f"{r.id} ({r.tool or r.step})" for r in (matches or pending)[:20]) or "none"
-            trouble = "names several requests, so answer by id" if matches else "is not waiting for approval. Pending"
-            raise ValueError(f"'{key}' {trouble}: {listed}.")
-        if verdicts.setdefault(matches[0].id, verdict) != verdict:
-            raise ValueError(f"The request {matches[0].id} has two answers that differ.")
+        _, request = index.only(name)
+        if verdicts.setdefault(request.id, verdict) != verdict:
+            raise ValueError(f"The request {request.id} has two answers that differ.")
     with store.transaction():
         for request_id, verdict in verdicts.items():
             update = "UPDATE approvals SET answer = ?, pending = 0 WHERE run = ? AND id = ?"
             store.execute(update, sealed(verdict), run.number, request_id)
 
 
-def _names(request: Pending) -> list[str]:
-    return [request.step, canonical(request.tool)] if request.tool else [request.step]
+class RequestIndex:
+    """Pending requests, each with its run's id, under every name that an answer may use."""
+
+    def __init__(self, waiting: Sequence[tuple[str, Pending]]) -> None:
+        self._waiting = waiting
+        self.by_name: dict[str, list[tuple[str, Pending]]] = {}
+        for run_id, request in waiting:
+            for name in _names(request):
+                self.by_name.setdefault(name, []).append((run_id, request))
+
+    def only(self, key: str) -> tuple[str, Pending]:
+        matches = self.by_name.get(canonical(key), [])
+        if len(matches) == 1:
+            return matches[0]
+        if matches and matches[0][1].id == key:  # equal tasks of a batch make equal requests
+            runs = ", ".join(run_id for run_id, _ in matches[:_MOST_LISTED])
+            raise ValueError(f"Several tasks have the request {key}. Resume one: {runs}.")
+        some = [request for _, request in (matches or self._waiting)[:_MOST_LISTED]]
+        listed = ", ".join(f"{r.id} ({with_path(r.tool or r.step, r.path)})" for r in some) or "none"
+        trouble = "names several requests, so answer by id" if matches else "is not waiting for approval. Pending"
+        raise ValueError(f"'{key}' {trouble}: {listed}.")
+
+
+def _names(request: Pending) -> set[str]:
+    names = [request.step, canonical(request.tool or request.step)]
+    return {request.id, *names, *(with_path(name, request.path) for name in names)}

@@ -1,7 +1,6 @@
 """Gives a run its store and its cache, for as long as it lasts."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from flowgraph.runtime.store import Store
 from flowgraph.runtime.values import plain
 
 
-def attach_store(run: Run, flow: str, batch: str | None, answers: Mapping[str, Any] | None) -> None:
+def attach_store(run: Run, flow: str, batch: str | None) -> None:
     options, root = run.options, run.root
     cache, sample = (run.cache.store, run.cache.sample) if run.cache else (None, "")
     if options.cache:
@@ -25,8 +24,8 @@ def attach_store(run: Run, flow: str, batch: str | None, answers: Mapping[str, A
         store = run.exits.enter_context(Store.open(options.store))
         run.exits.enter_context(store.claim(run.id))
         journal = Journal(store, run.id, root.task, run.keys)
-        if answers:
-            record_answers(store, store.run(run.id), answers)
+        if options.answers:
+            record_answers(store, store.run(run.id), options.answers)
         settings, withheld = _settings(options, journal.redaction)
         journal.begin(flow, settings, withheld + ["deps"] * (run.deps is not None), batch)
         if options.retry_failed:

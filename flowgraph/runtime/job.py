@@ -186,12 +186,16 @@ class Job:
         """Ctrl-C, or the loop cancelling all its tasks, as against a step that let a `CancelledError` escape."""
         return isinstance(error, KeyboardInterrupt) or bool(self._task and self._task.cancelling())
 
-    def blame(self, error: BaseException) -> Failure:
+    @property
+    def item(self) -> Any:
+        """The innermost item that it runs for, through nested flows too."""
         frame: Frame | None = self.frame
         while frame and not frame.item:
             frame = frame.owner.frame if frame.owner else None
-        item = frame.item.value if frame and frame.item else None
-        return Failure(self.node.name, item, describe(error), self.frame.path, error)
+        return frame.item.value if frame and frame.item else None
+
+    def blame(self, error: BaseException) -> Failure:
+        return Failure(self.node.name, self.item, describe(error), self.frame.path, error)
 
     async def _wind_up(self, status: str) -> None:
         """Outlive what it opened, and say that it ended."""

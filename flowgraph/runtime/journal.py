@@ -44,6 +44,7 @@ class Journal:
         self._changed = False
         self._task_text, self.task = _as_json(task)
         self._known = known = next(iter(store.runs("id = ?", run_id)), None)
+        self._spent_before = known.usage if known else Usage()
         if known:
             if json.dumps(known.task, sort_keys=True) != json.dumps(self.task, sort_keys=True):
                 raise StoreError(
@@ -116,6 +117,10 @@ class Journal:
         name = step if step.isascii() else step.encode(errors="replace").decode()
         self.store.execute(insert, self.number, key, name, kind, packed, checksum(key, kind, packed))
 
+    def put_turn(self, key: bytes, step: str, turn: dict[str, Any]) -> None:
+        """`calls_before` tells the turns that no ending has counted, should this process be killed."""
+        self.put(key, step, "turn", json.dumps(turn | {"calls_before": self._spent_before.calls}))
+
     def pin(self, key: bytes, job: Job, codec: Codec, value: Any) -> Any:
         """What was read from the reply under `key` the first time, since a type may fill in a new id or the time."""
         key = digest(key.hex(), "output")
@@ -136,7 +141,7 @@ class Journal:
     def _described(self, failure: Failure, job: Job) -> dict[str, Any]:
         # Items move when their list is edited, so the path is kept from the job down.
         path = failure.path[len(job.frame.path) :]
-        item = {} if failure.item is job.blame(Exception()).item else {"item": failure.item}
+        item = {} if failure.item is job.item else {"item": failure.item}
         return {"step": failure.step, "error": self.redaction.error(failure.error), "path": path, **item}
 
     def keep_caught_inside(self, key: bytes, job: Job, frames: Iterable[Frame]) -> None:
@@ -163,8 +168,7 @@ class Journal:
         row = None
         if not (unchanged and store.execute("SELECT 1 FROM endings WHERE run = ? AND used = ?", number, used)):
             summary, trace = map(self.redaction.report, ending())
-            earlier = self._known.summary.get("total_usage") if self._known else None
-            total = sum(map(Usage.from_dict, filter(None, (earlier, summary["usage"]))), Usage())
+            total = self._spent_before + Usage.from_dict(summary["usage"])
             summary_text = sealed(self.texts.pack_fields(summary | {"total_usage": total.to_dict()}))
             row = (number, summary_text, zlib.compress(self.texts.pack_trace(trace).encode(), 1), used)
         with store.transaction():
@@ -184,9 +188,8 @@ def _as_json(task: Any) -> tuple[str, Any]:
 
 
 def _failure_at(job: Job, described: dict[str, Any]) -> Failure:
-    here = job.blame(Exception())
-    item = described.get("item", here.item)
-    return Failure(described["step"], item, described["error"], (*here.path, *described["path"]))
+    item = described.get("item", job.item)
+    return Failure(described["step"], item, described["error"], (*job.frame.path, *described["path"]))
 
 
 def _is_caught(frame: Frame) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -43,16 +43,10 @@ class Program(Generic[R]):
     result_type: type[R]
     _is_warm = False
 
-    async def run(
-        self,
-        task: Any,
-        options: Options,
-        listeners: Sequence[Listener] = (),
-        answers: Mapping[str, Any] | None = None,
-    ) -> R:
+    async def run(self, task: Any, options: Options, listeners: Sequence[Listener] = ()) -> R:
         """A failure is in the result and is not raised. Inside a step, the run joins the outer one."""
         await self._warm_up(options)
-        return await _joining(lambda job: self._run(task, options, job, Shared.of(options, job), listeners, answers))
+        return await _joining(lambda job: self._run(task, options, job, Shared.of(options, job), listeners))
 
     async def run_inline(self, job: Job, task: Any, options: Options, tag: str = "") -> R:
         """Run as a part of `job`, whose flow fails if this one does."""
@@ -117,7 +111,6 @@ class Program(Generic[R]):
         parent: Job | None,
         shared: Shared,
         listeners: Sequence[Listener] = (),
-        answers: Mapping[str, Any] | None = None,
         inline_tag: str | None = None,
         raise_interrupts: bool = True,
     ) -> R:
@@ -143,7 +136,7 @@ class Program(Generic[R]):
                 from flowgraph.runtime.attach import attach_store
 
                 try:
-                    attach_store(run, self.source, shared.batch, answers)
+                    attach_store(run, self.source, shared.batch)
                 except StoreError as error:
                     if raise_interrupts:
                         raise

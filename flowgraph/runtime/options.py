@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -34,6 +34,7 @@ class Options:
     store: StorePath = None
     run_id: str | None = None
     cache: StorePath = None
+    answers: Mapping[str, Any] | None = None
     retry_failed: bool = False
     executor: Any = None
     otel: bool | Literal["content"] | None = None
@@ -54,6 +55,8 @@ class Options:
         options = cls(**given | lone)
         if options.run_id is not None and not (isinstance(options.run_id, str) and options.run_id):
             raise ValueError(f"run_id must be text, not {options.run_id!r}.")
+        if options.answers and not (options.store and options.run_id):
+            raise ValueError("answers are for a stored run, so they go with its store and run_id.")
         check_executor(options.executor)
         if options.otel not in (None, False, True, "content"):
             raise ValueError(f"otel must be True, False or 'content', not {options.otel!r}.")

@@ -20,3 +20,8 @@ def frame_place(frame: Frame) -> str:
         tag = frame.tag if isinstance(frame.tag, str) else frame.tag(frame)
         frame.place = digest(place_of(frame.owner), tag).hex() if frame.owner else ""
     return frame.place
+
+
+def with_path(name: str, path: tuple[int, ...] | list[int]) -> str:
+    """`find[3]`: a step and its item, round or turn."""
+    return name + "".join(f"[{number}]" for number in path)

@@ -16,10 +16,11 @@ from typing import Any, ClassVar
 import platformdirs
 from filelock import FileLock, Timeout
 
-from flowgraph.runtime.database import connect, locks_folder, reporting, store_error
+from flowgraph.runtime.database import checksum, connect, locks_folder, reporting, store_error
 from flowgraph.runtime.options import StorePath
 from flowgraph.runtime.outcome import StoreError
 from flowgraph.runtime.texts import Texts, sealed
+from flowgraph.runtime.usage import Usage
 from flowgraph.runtime.values import digest
 from flowgraph.syntax import did_you_mean, nearest
 
@@ -40,10 +41,7 @@ class RunIsLive(StoreError):
 
 @dataclass(frozen=True, slots=True)
 class StoredRun:
-    """`summary` is `Result.to_dict()` as of the run's last ending, and empty if it has had none.
-
-    Its `total_usage` adds up the `usage` of all the endings.
-    """
+    """`summary` is `Result.to_dict()` as of the run's last ending, if it has had one."""
 
     number: int
     id: str
@@ -56,6 +54,12 @@ class StoredRun:
     settings: dict[str, Any]
     withheld: list[str]  # options that the run had and that cannot be stored
     summary: dict[str, Any]
+
+    @property
+    def usage(self) -> Usage:
+        """Over all the calls that worked on it."""
+        counts = self.summary.get("total_usage")
+        return Usage.from_dict(counts) if counts else Usage()
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The options to carry the run on with."""
@@ -177,7 +181,19 @@ class Store:
     def _stored_run(self, row: Any) -> StoredRun:
         texts = Texts(self, row[0])
         fields: list[Any] = [*row[:6], *({} if text is None else texts.loads(self.unsealed(text)) for text in row[6:])]
-        return StoredRun(*fields)
+        run = StoredRun(*fields)
+        if run.status == "running":
+            run.summary["total_usage"] = self._with_unreported(run, texts).to_dict()
+        return run
+
+    def _with_unreported(self, run: StoredRun, texts: Texts) -> Usage:
+        """A run that is live or was killed has made calls since its last ending, of which the stored turns tell."""
+        reported = run.usage
+        rows = self.execute("SELECT key, value, checksum FROM records WHERE run = ? AND kind = 'turn'", run.number)
+        if any(checksum(key, "turn", packed) != written for key, packed, written in rows):
+            raise self.damaged()
+        turns = (texts.loads(packed) for _, packed, _ in rows)
+        return sum((Usage.from_dict(t["usage"]) for t in turns if t["calls_before"] >= reported.calls), reported)
 
     def run(self, run_id: str) -> StoredRun:
         if found := self.runs("id = ?", run_id):
@@ -199,11 +215,15 @@ class Store:
                 raise self.damaged() from error
         return None
 
+    def record_counts(self, run: StoredRun) -> list[tuple[str, int]]:
+        return self.execute("SELECT step, count(*) FROM records WHERE run = ? GROUP BY step", run.number)
+
     def prune(self, seconds: float) -> int:
-        """Delete the runs and cached replies untouched for that long, but no live or paused run. Counts the runs."""
+        """Delete the runs and cached replies untouched for that long, unless live or awaiting approval. Counts runs."""
         before = time.time() - seconds
         pruned = 0
-        old = "updated < ? AND status != 'paused'"
+        asking = "EXISTS (SELECT 1 FROM approvals WHERE run = number AND pending)"
+        old = f"updated < ? AND status != 'paused' AND NOT {asking}"
         for number, run_id in self.execute(f"SELECT number, id FROM runs WHERE {old}", before):
             with suppress(RunIsLive), self.claim(run_id, patience=0), self.transaction():
                 if self.execute(f"DELETE FROM runs WHERE number = ? AND {old} RETURNING 1", number, before):

@@ -63,13 +63,14 @@ def trace_of(root: Frame, **facts: Any) -> Trace:
 def _step(job: Job, numbers: dict[Job | Frame | None, int], zero: float) -> dict[str, Any]:
     node, siblings = job.node, job.frame.jobs
     status = job.status
+    unstarted = "waiting" if job.frame.status == "paused" else "skipped"
     step = {
         "name": node.name,
         "id": node.id,
         "kind": node.step.kind,
         "frame": numbers[job.frame],
         "parents": [numbers[siblings[parent.index]] for parent in node.parents],
-        "status": "skipped" if status in ("waiting", "queued") else "cancelled" if status == "running" else status,
+        "status": unstarted if status in ("waiting", "queued") else "cancelled" if status == "running" else status,
     }
     if job.started is not None:
         step["started"] = round(job.started - zero, 6)

@@ -183,7 +183,7 @@ class Player:
     async def _with_answers(self, flow: Flow, task: Any, options: Options) -> None:
         answers: dict[str, bool] = {}
         for _ in range(_MOST_PAUSES):
-            result = self._scenario.result = await flow.program.run(task, options, answers=answers)
+            result = self._scenario.result = await flow.program.run(task, replace(options, answers=answers))
             answers = {}
             for request in result.pending if result.status == "paused" else ():
                 if (answer := self._pick((False, True, True, True, None))) is not None:

@@ -81,7 +81,7 @@ def runs(
     """
     if not isinstance(flow, Flow):
         raise TypeError(f"runs takes a Flow, not {type(flow).__name__}. Put it in one: Flow('it', {{'it': ...}}).")
-    if taken := {"model", "executor", "run_id"} & options.keys():
+    if taken := {"model", "executor", "run_id", "answers"} & options.keys():
         raise TypeError(f"runs sets '{min(taken)}' itself.")
     if options.get("store", True) is not True:
         raise TypeError("runs keeps each run in a temporary store of its own, so store can only be True.")

@@ -212,3 +212,19 @@ def test_approvals_in_a_batch_are_answered_one_by_one(cli, write):
     assert [row["output"] for row in cli("resume", "last", "--approve", ids["b"]).rows] == [None, "b", None]
     ended = cli("resume", "last", "--reject", ids["a"], "--approve-all")
     assert [row["status"] for row in ended.rows] == ["stopped", "completed", "completed"]
+
+
+@pytest.mark.parametrize("edited", ["name,city,Notes\nAl,Rome,\nBo,Oslo,", "city,name\nRome,Al\nOslo,Bo"])
+def test_other_columns_do_not_run_a_finished_batch_again(cli, write, server, edited):
+    cli("run", write("w.yaml", ONE), "--tasks", write("t.csv", "name,city\nAl,Rome\nBo,Oslo"))
+    write("t.csv", edited)
+    refused = cli("resume", "last")
+    assert (refused.status, len(server.requests)) == (2, 2) and "the columns name, city" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("last", "status"), [("Total,7", "invalid"), ('grand total:,"1.234,5 €"', "invalid"), ("Total,fuel", "completed")]
+)
+def test_a_row_of_totals_is_not_run(read, last, status):
+    rows = read("t.csv", f"name,amount\nTotal,3\nBo,4\n{last}\n").rows
+    assert [row["status"] for row in rows] == ["completed", "completed", status]

@@ -220,8 +220,59 @@ def test_a_killed_run_is_told_from_a_live_one(cli, write, server, spawn, wait_un
     process.kill()
     process.wait()
     assert cli("runs").out.splitlines()[1].split()[:2] == ["x", "killed"]
-    assert "flowgraph resume x" in cli("show", "x").out
+    shown = cli("show", "x").out
+    assert "flowgraph resume x" in shown and re.search(r"RESULTS STORED\na +1\n", shown)
     assert cli("resume", "x").out == "second\n"
+
+
+def test_what_a_killed_attempt_spent_is_counted_once(cli, write, server, spawn, wait_until):
+    def spent():
+        usage = cli("runs", "--json").json[0]["usage"]
+        return usage["calls"], usage["total_tokens"]
+
+    def killed_at(requests):
+        process = spawn("run", "w.yaml", "T", "--run-id", "x")
+        wait_until(lambda: len(server.requests) == requests)
+        process.kill()
+        process.wait()
+        return spent()
+
+    server.script = ["1", HANG, "2", HANG, "3", Fail(400), "4", HANG, "5"]
+    write("w.yaml", "flow: loop(max=5) { a }\nagents: {a: }")
+    assert [killed_at(2), killed_at(4)] == [(1, 15), (2, 30)]
+    assert (cli("resume", "x").status, spent(), killed_at(8)) == (1, (4, 45), (5, 60))
+    assert (cli("resume", "x").out, spent()) == ("5\n", (6, 75))
+
+
+SIGNING = "flow: each(task) { a -> ok }\nagents: {a: {prompt: 'draft {item}'}}\nsteps: {ok: approval}"
+
+
+def test_ctrl_c_at_a_question_keeps_the_answers_before_it(cli, write, server, spawn):
+    terminal = Terminal(spawn, "run", write("w.yaml", SIGNING), '["x", "y", "z"]', "--format", "json", "--run-id", "r")
+    terminal.reply("Approve?", "y")
+    terminal.reply('ok[1], for "y", waits', "l")
+    terminal.process.send_signal(signal.SIGINT)
+    assert terminal.finish()[0] == 130
+    assert [request["item"] for request in cli("show", "r", "--json").json["pending"]] == ["y", "z"]
+
+
+def test_the_other_requests_outlast_a_refusal(cli, write, server):
+    cli("run", write("w.yaml", SIGNING), '["x", "y"]', "--format", "json", "--run-id", "r")
+    refused = cli("resume", "r", "--reject", "ok[0]")
+    assert refused.status == 1 and 'ok[1], for "y"' in refused.err
+    assert cli("runs", "--prune", "0s", "--json").json == {"pruned": 0}
+    assert cli(*advice(refused), "--json").json["outputs"]["ok"] == [None, "echo: draft y"]
+    assert cli("runs", "--prune", "0s", "--json").json == {"pruned": 1}
+
+
+def test_a_run_carries_on_in_the_folder_where_it_began(cli, write, monkeypatch):
+    write("saving.py", "import pathlib\ndef save(text): pathlib.Path('out.txt').write_text(text)")
+    write("w.yaml", "flow: ok -> save\nsteps: {ok: approval, save: 'saving:save'}")
+    cli("run", "w.yaml", "T", "--store", "runs.db")
+    assert re.search(r"^save +waiting", cli("show", "last", "--store", "runs.db").out, re.MULTILINE)
+    monkeypatch.chdir(Path(write("elsewhere/notes", "")).parent)
+    assert cli("resume", "last", "--store", "../runs.db", "--approve-all").status == 0
+    assert (Path("../out.txt").read_text(), os.listdir()) == ("T", ["notes"])
 
 
 def test_a_terminal_is_asked_there_and_then_and_sees_no_escape_code(write, server, spawn):

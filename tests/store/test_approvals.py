@@ -281,3 +281,12 @@ def test_another_process_answers(store):
     """
     request = output_of(python(code, store, PYTHONHASHSEED="1"))
     assert output_of(python(code, store, request, PYTHONHASHSEED="2")) == "completed"
+
+
+def test_what_follows_an_answer_can_be_streamed(stored):
+    flow = Flow("ok -> a", [Approval("ok"), *agents("a", model=ScriptedModel("on we go"))])
+    assert flow.run("task", **stored).status == "paused"
+    *events, end = flow.stream("task", answers={"ok": True}, **stored)
+    assert "".join(event.text for event in events if event.type == "token") == end.result.output == "on we go"
+    with pytest.raises(ValueError, match="store and run_id"):
+        flow.run("task", answers={"ok": True}, store=True)
