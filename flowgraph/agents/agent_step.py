@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from flowgraph.agents.conversation import Conversation, image_parts
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompted import Parts, Prompted
+from flowgraph.agents.terms import current_terms
 from flowgraph.agents.tools import Tool, ToolSource, as_tool, by_wire_name
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
@@ -63,22 +64,31 @@ class AgentStep(Prompted):
     def sure_calls(self, node: Node) -> int:
         return not any(reference.fields for reference in node.references.values())  # a field may be missing
 
+    @property
+    def lacks_model(self) -> bool:
+        return not (self.agent.model or self.agent.base_url or self.agent.api_key)
+
+    @property
+    def model_owner(self) -> Agent:
+        terms = current_terms.get()
+        return terms.lender if terms and self.lacks_model else self.agent
+
     def model_in(self, run: Run) -> Model:
-        agent, chosen = self.agent, run.model
+        agent, chosen = self.model_owner, run.model
         if chosen is None or chosen == agent.model:
             return resolve_model(agent.model, base_url=agent.base_url, api_key=agent.api_key)
         return resolve_model(chosen, **self.endpoint_for(chosen))
 
     def endpoint_for(self, other: str | Model) -> dict[str, Any]:
         """What carries over to another model. The agent's key was given for its own server, and goes to no other."""
-        if self.agent.base_url and not says_where_it_runs(other):
-            return {"base_url": self.agent.base_url, "api_key": self.agent.api_key}
+        if (agent := self.model_owner).base_url and not says_where_it_runs(other):
+            return {"base_url": agent.base_url, "api_key": agent.api_key}
         return {}
 
     def options_in(self, run: Run) -> Mapping[str, Any]:
         """Like the key, headers and other credentials in `options` do not follow a run's `model` elsewhere."""
         options, chosen = self.agent.options, run.model
-        if not options or chosen is None or chosen == self.agent.model or self.endpoint_for(chosen):
+        if not options or chosen is None or chosen == self.model_owner.model or self.endpoint_for(chosen):
             return options
         return {
             name: value
@@ -87,7 +97,7 @@ class AgentStep(Prompted):
         }
 
     def prepare(self, run: Run) -> None:
-        run.keys.update(secrets_in({"api_key": self.agent.api_key, **self.agent.options}))
+        run.redaction.keys.update(secrets_in({"api_key": self.agent.api_key, **self.agent.options}))
         model = self.model_in(run)
         model.check()
         if run.max_cost is not None and not model.priced:

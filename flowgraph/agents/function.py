@@ -10,13 +10,14 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from flowgraph.agents.signature import UserFunction
+from flowgraph.agents.terms import current_terms
 from flowgraph.compiler.graph import Schema, Step
 from flowgraph.compiler.scope import Scope
 from flowgraph.models.throttle import back_off
 from flowgraph.runtime.codec import Codec
 from flowgraph.runtime.executors import drained
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import LimitError, StoreError, describe
+from flowgraph.runtime.outcome import LimitError, RunError, StoreError
 from flowgraph.runtime.places import place_of
 from flowgraph.runtime.reading import read
 from flowgraph.runtime.values import SCALARS
@@ -85,20 +86,19 @@ class FunctionStep(Step):
                 with suppress(ValueError):  # its return type has been edited, so it runs again
                     value = self._codec.load(*record)
                     job.replayed = True
-                    journal.replay_caught_inside(job.key or b"", job)
+                    journal.replay_inside(job.key or b"", job)
         if not job.replayed:
             context = user.context(job, place_of(job), received) if user.context_names else None
-            call = self._retrying if user.marks.retries else self._call
+            call = self._retrying if user.marks.retries or current_terms.get() else self._call
             try:
                 value = drained(await call(job, args, kwargs, context))
             except BaseException as error:
-                if journal:
-                    journal.redaction.note_raised(job.run, error)
+                job.run.redaction.note_raised(job.run, error)
                 raise
             if journal and job.key:
                 kind, text, value = self._codec.round_trip(value)
                 if job.frames:
-                    journal.keep_caught_inside(job.key, job, job.frames)
+                    journal.keep_inside(job.key, job, job.frames)
                 journal.put(job.key, job.node.name, kind, text)
         if type(value) not in SCALARS:  # to search a reference again for each item would be quadratic
             job.run.copies.note_handed_on(value, args if job.frame.item else (*args, *kwargs.values()))
@@ -118,14 +118,16 @@ class FunctionStep(Step):
         return self.user.call(job, args, kwargs)
 
     async def _retrying(self, job: Job, args: tuple[Any, ...], kwargs: _Named, context: _Named | None) -> Any:
-        for attempt in range(self.user.marks.retries):
+        own = self.user.marks.retries
+        for attempt in range(own or (current_terms.get() or self.user.marks).retries):
             try:
                 return await self._call(job, args, kwargs, context)
             except (LimitError, StoreError):
                 raise
             except Exception as error:
-                if job.run.journal:
-                    job.run.journal.redaction.note_raised(job.run, error)
-                await job.report("retry", error=describe(error))
+                if isinstance(error, RunError) and not own:  # the run that it started has had its tries
+                    raise
+                job.run.redaction.note_raised(job.run, error)
+                await job.report("retry", error=job.run.redaction.describe(error))
             await job.wait(asyncio.sleep(back_off(attempt + 1)))
         return await self._call(job, args, kwargs, context)

@@ -75,7 +75,7 @@ class MCPServer(ToolSource):
         if self._approval:
             require_store(run)
         address = self._address
-        run.keys.update(address.secrets)
+        run.redaction.keys.update(address.secrets)
         if address.command:
             program = address.command[0]
             program = str(Path(address.cwd or "", program).absolute()) if os.sep in program else program

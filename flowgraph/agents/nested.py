@@ -1,6 +1,5 @@
 """Steps that run a flow of their own."""
 
-from collections.abc import Callable
 from typing import Any
 
 from flowgraph.agents.output import Output
@@ -11,34 +10,29 @@ from flowgraph.models import InvalidReply
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.launch import Program
 from flowgraph.runtime.options import Options
-from flowgraph.runtime.outcome import RunError, StepError
+from flowgraph.runtime.outcome import FailedInside, RunError, StepError
 from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.values import plain
 
 
 class NestedFlow(Step):
-    """A flow as a step: the input is its task. `on_end` is shown the job, however it ended."""
+    """A flow as a step: the input is its task."""
 
     kind = "flow"
     takes_slot = False
     inner: Body
 
-    def __init__(self, program: Program[Any], description: str = "", on_end: Callable[[Job], None] | None = None):
+    def __init__(self, program: Program[Any], description: str = "") -> None:
         self.inner = program.body
         self.description = description
         self._program = program
-        self._on_end = on_end
 
     @property
     def schema(self) -> Schema | None:
         return self.inner.schema
 
     async def run(self, job: Job) -> Any:
-        try:
-            return (await self._program.run_inline(job, job.input, Options())).output
-        finally:
-            if self._on_end:
-                self._on_end(job)
+        return (await self._program.run_inline(job, job.input, Options())).output
 
 
 class Delegate(Prompted):
@@ -53,6 +47,7 @@ class Delegate(Prompted):
     ) -> None:
         super().__init__(prompt)
         self._retries = retries
+        self._is_foreign, self._is_flow = isinstance(step, Prompted), isinstance(step, NestedFlow)
         if isinstance(step, Prompted):  # another framework's agent, which is to get that text and no more
             step = step.varied(context="input")
         self.inner = step.inner if isinstance(step, NestedFlow) else compile_step(name, step)
@@ -66,14 +61,22 @@ class Delegate(Prompted):
 
     async def run(self, job: Job) -> Any:
         text = "".join(self.parts(job))
-        for _ in range(self._retries):
-            result = await self._program.run(text, Options(images=job.run.images))
+        # Our steps retry by themselves. An output that does not fit takes a new start, if that repeats no other effect.
+        starts_over = self._is_foreign or (self._output and not (self._is_flow and self.inner.barrier))
+        asked = text
+        for _ in range(self._retries if starts_over else 0):
+            result = await self._program.run(asked, Options(images=job.run.images))
+            if result.failure and not self._is_foreign:
+                raise FailedInside(result.failure)
             try:
                 result.raise_for_status()
                 return self._checked(result.output)
-            except (RunError, StepError) as error:
+            except RunError as error:
                 await job.report("retry", error=str(error))
-        return self._checked((await self._program.run_inline(job, text, Options())).output)
+            except StepError as error:
+                await job.report("retry", error=str(error))
+                asked = f"{text}\n\nAn earlier answer could not be used: {error}"
+        return self._checked((await self._program.run_inline(job, asked, Options())).output)
 
     def _checked(self, value: Any) -> Any:
         if self._output is None:

@@ -12,9 +12,8 @@ from flowgraph.models import ToolCall
 from flowgraph.runtime.approvals import ask
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.launch import tool_call_key
-from flowgraph.runtime.outcome import LimitError, StoreError, describe
+from flowgraph.runtime.outcome import LimitError, StoreError
 from flowgraph.runtime.places import place_of
-from flowgraph.runtime.secrets import SHORTEST_KEY, ambient_secrets, without_secrets
 from flowgraph.runtime.values import digest, to_text
 
 
@@ -68,7 +67,7 @@ class ToolCalls:
         key = digest(identity, answer.tool and answer.tool.definition) if journal else b""
         if journal and (stored := journal.get(key)):
             answer.text, answer.error = stored
-            journal.replay_caught_inside(key, job)
+            journal.replay_inside(key, job)
         else:
             job.check_not_stopped()
             tool_call_key.set((job, identity))
@@ -77,14 +76,14 @@ class ToolCalls:
             # A refusal is already stored, as an answer that lapses when what came before it changes.
             if journal and not refused:
                 own = (frame for frame in job.frames if frame.run.context.get(tool_call_key) == (job, identity))
-                journal.keep_caught_inside(key, job, own)
+                journal.keep_inside(key, job, own)
                 error = answer.error and journal.redaction.error(answer.error)
                 journal.put(key, job.node.name, "tool", json.dumps([answer.text, error]))
         await self._report(answer)
 
     async def _perform(self, answer: Answer, identity: str) -> bool:
         """Fill in the answer. Says whether a person refused the call."""
-        tool = answer.tool
+        tool, redaction = answer.tool, self._job.run.redaction
         try:
             if tool is None:
                 known = ", ".join(self._tools) or "none"
@@ -101,14 +100,12 @@ class ToolCalls:
             answer.text = to_text(await tool.perform(self._job, arguments, identity, answer.call.id)) or "(no output)"
         except ToolError as error:
             # It is sent to the model and stored, and often quotes another library's error.
-            keys = (key for key in self._job.run.keys if len(key) >= SHORTEST_KEY)
-            answer.refuse(without_secrets(str(error), [*keys, *ambient_secrets()]))
+            answer.refuse(redaction.message(str(error)))
         except (StoreError, LimitError):
             raise
         except Exception as error:
-            if journal := self._job.run.journal:
-                journal.redaction.note_raised(self._job.run, error)
-            answer.refuse(f"The tool raised {type(error).__name__}.", describe(error))
+            redaction.note_raised(self._job.run, error)
+            answer.refuse(f"The tool raised {type(error).__name__}.", redaction.describe(error))
         return False
 
     async def _report(self, answer: Answer) -> None:

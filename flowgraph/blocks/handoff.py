@@ -5,7 +5,7 @@ from typing import Any
 
 from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.conversation import Conversation
-from flowgraph.agents.tools import Tool, ToolError
+from flowgraph.agents.tools import Tool, ToolError, by_wire_name
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node
 from flowgraph.runtime.job import Job
@@ -67,6 +67,7 @@ class Member(AgentStep):
     def __init__(self, step: AgentStep, others: Mapping[str, str]) -> None:
         vars(self).update(vars(step))
         self._handoff = [HandoffTool(others)] if others else []
+        by_wire_name([*self.tools.values(), *self._handoff])  # a clash is found now, and not on its turn
 
     def bounds(self, node: Node) -> Bounds:
         # A handoff ends the rework early, and a handoff to no one costs a further call.

@@ -1,7 +1,7 @@
 """`plan(lead, workers...)`: the lead writes a plan, the plan runs as a flow, and the lead combines what comes back."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,6 +9,7 @@ from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompted import Parts
+from flowgraph.agents.terms import Terms
 from flowgraph.blocks.form import Form
 from flowgraph.blocks.plan_compiler import Team, compile_plan
 from flowgraph.blocks.plan_data import Plan
@@ -83,6 +84,7 @@ def plan_block(written: ast.Block, lowering: Lowering, node: Node) -> Step:
 class PlanBlock(Step):
     kind = "plan"
     takes_slot = False
+    on_end: Callable[[Job], object] | None = None  # is shown the job, however it ended
 
     def __init__(self, lead: Agent, workers: Mapping[str, Step], settings: PlanSettings, head: str = "plan") -> None:
         if not (workers or settings.allow_inline_agents):
@@ -92,15 +94,9 @@ class PlanBlock(Step):
         self.head = head
         self.lead = lead.as_step()
         self._settings = settings
-        model = _worker_model(lead, settings.worker_model_name)
-        inline = Agent(name="worker", **model) if settings.allow_inline_agents else None
-        workers = {
-            name: step.agent.replace(**model).as_step()
-            if isinstance(step, AgentStep) and _lacks_model(step.agent)
-            else step
-            for name, step in workers.items()
-        }
-        self.team = Team(workers, inline, settings.max_agents, settings.max_retries, settings.pipeline)
+        lender = Agent(name="worker", **_worker_model(lead, settings.worker_model_name))
+        inline, terms = lender if settings.allow_inline_agents else None, Terms(settings.max_retries, lender)
+        self.team = Team(workers, inline, settings.max_agents, terms, settings.pipeline)
         self._planner = (
             lead.replace(prompt=None, context=None, max_loops=1).as_step().varied(output=self._plan_output())
         )
@@ -145,12 +141,21 @@ class PlanBlock(Step):
 
     def prepare(self, run: Run) -> None:
         inline = [self.team.inline.as_step()] if self.team.inline else []
-        for step in (self.lead, *inline, *self.team.workers.values()):
-            step.prepare(run)
-            for check in (check for body in step.bodies for check in body.checks):
-                check.step.prepare(run)
+        self.lead.prepare(run)
+        with self.team.terms.in_force():
+            for step in (*inline, *self.team.workers.values()):
+                step.prepare(run)
+                for check in (check for body in step.bodies for check in body.checks):
+                    check.step.prepare(run)
 
     async def run(self, job: Job) -> Any:
+        try:
+            return await self._plan_and_answer(job)
+        finally:
+            if self.on_end:
+                self.on_end(job)
+
+    async def _plan_and_answer(self, job: Job) -> Any:
         lead, settings = self.lead, self._settings
         task = job.frame.task if _sees_task_alone(lead, job) else "".join(lead.parts(job))
 
@@ -163,7 +168,8 @@ class PlanBlock(Step):
         await self._ask(job, "plan", _Lead(self._planner, prompt, check, settings.max_plan_attempts - 1))
         record: PlanRecord = job.detail
         options = Options(concurrency=settings.max_concurrent_agents)
-        work = await Program(record.body, record.source, RunResult).run_inline(job, task, options, "work")
+        with self.team.terms.in_force():
+            work = await Program(record.body, record.source, RunResult).run_inline(job, task, options, "work")
         wanted = record.plan.return_steps or [step.id for step in record.plan.phases[-1].steps]
         outputs = {name: work.outputs.get(name) for name in map(canonical, wanted)}
         return await self._ask(job, "answer", _Lead(lead, answering_prompt(task, outputs, work.failures)))
@@ -185,10 +191,6 @@ class _Lead(Step):
 
 def _sees_task_alone(lead: AgentStep, job: Job) -> bool:
     return lead.template is None and [section.kind for section in lead.sections(job)] == ["task"]
-
-
-def _lacks_model(agent: Agent) -> bool:
-    return not (agent.model or agent.base_url or agent.api_key)
 
 
 def _worker_model(lead: Agent, chosen: str | Model | None) -> dict[str, Any]:

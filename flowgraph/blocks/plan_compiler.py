@@ -1,27 +1,31 @@
 """Checks a lead's plan, and compiles it as any flow is compiled."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.nested import Delegate
+from flowgraph.agents.terms import Terms
 from flowgraph.blocks.each import Each
 from flowgraph.blocks.plan_data import Plan, PlanStep
 from flowgraph.compiler import compile_flow
-from flowgraph.compiler.graph import Body, Node, Step
+from flowgraph.compiler.graph import Body, Node, Reference, Step
 from flowgraph.compiler.lower import Lowering, Unknown
+from flowgraph.compiler.schemas import Shape
 from flowgraph.models import InvalidReply, check_schema
 from flowgraph.models.validation import unbounded_patterns
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import StepError
+from flowgraph.runtime.reading import One, value_of
 from flowgraph.syntax import FlowError, ast
 from flowgraph.syntax.names import canonical, is_plain
 
 DEFAULT_MAX_AGENTS = 1000
+_MISSING = object()
 _RESERVED = ("task", "item", "pass")
 
 
@@ -32,7 +36,7 @@ class Team:
     workers: Mapping[str, Step]
     inline: Agent | None  # the settings that an inline agent starts from, if those are allowed
     max_agents: int | None
-    max_retries: int
+    terms: Terms
     pipeline: bool | None
 
     @property
@@ -82,6 +86,7 @@ def compile_plan(plan: Plan, team: Team, task: Any) -> tuple[Body, ast.Body]:
         faults.append(f"The plan has {heads.count} steps, and the limit is {heads.limit} agents.")
     try:
         body = compile_flow(tree, steps, {"each": partial(_CountedEach, heads, waits)})
+        faults += _missing_from_task(body, task) if not faults else ()
     except FlowError as error:
         faults += [
             mistake.summary.replace("each ", "for_each ", mistake.summary.startswith("each "))
@@ -109,11 +114,31 @@ def _faults_of_form(plan: Plan, team: Team) -> list[str]:
 def _not_lists(plan: Plan, steps: Mapping[str, Step], task: Any) -> Iterator[str]:
     """What a written flow may leave until it runs, or use as a count, a plan may not."""
     for step in plan.steps:
-        name, dot, _ = _source_of(step).partition(".")
-        if name == "task" and not isinstance(task, dict if dot else list | tuple):
-            yield f"for_each needs a list, and '{_source_of(step)}' is none. Have an earlier step list the items."
-        elif name in steps and not dot and (steps[name].schema or {}).get("type") == "integer":
-            yield f"for_each needs a list, but '{name}' gives a number."
+        source = _source_of(step)
+        name, *fields = source.split(".")
+        if name == "task" and not isinstance(_field_of(task, fields), list | tuple):
+            yield f"for_each needs a list, and '{source}' is none. Have an earlier step list the items."
+        elif name in steps and (schema := steps[name].schema):
+            shape = reduce(Shape.field, fields, Shape.of(schema))
+            if str(shape) == "a number" and not fields:
+                yield f"for_each needs a list, but '{name}' gives a number."
+            elif not str(shape) and fields:
+                yield f"for_each needs a list. In the output_schema of '{name}', give '{fields[-1]}' the type array."
+
+
+def _field_of(value: Any, fields: Sequence[str]) -> Any:
+    """`_MISSING` where there is none."""
+    try:
+        return value_of(One(value), {}, Reference("", "", tuple(fields), "task"))
+    except StepError:
+        return _MISSING
+
+
+def _missing_from_task(body: Body, task: Any) -> Iterator[str]:
+    for node in body.walk():
+        for used in node.references.values():
+            if used.kind == "task" and _field_of(task, used.fields) is _MISSING:
+                yield f"The step '{node.name}' uses '{used.text}', but the task has no such field. Use {{task}}."
 
 
 def _source_of(step: PlanStep) -> str:
@@ -133,9 +158,8 @@ def _worker(step: PlanStep, agents: Mapping[str, Step], team: Team, faults: list
         faults.append(f"The step '{step.id}' names the unknown agent '{step.agent}'. {known}")
         worker = Agent(name="unknown").as_step()  # so that the step's prompt is still checked
     if not isinstance(worker, AgentStep):
-        return Delegate(canonical(step.agent), worker, step.prompt, schema, team.max_retries)
-    changes: dict[str, Any] = {"prompt": step.prompt, "context": None, "retries": team.max_retries}
-    return worker.agent.replace(**changes, output=schema or worker.agent.output).as_step()
+        return Delegate(canonical(step.agent), worker, step.prompt, schema, team.terms.retries)
+    return worker.agent.replace(prompt=step.prompt, context=None, output=schema or worker.agent.output).as_step()
 
 
 def _unit(step: PlanStep, fanned: set[str]) -> ast.Unit:

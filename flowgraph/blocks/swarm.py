@@ -18,6 +18,7 @@ from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import StepError
 from flowgraph.runtime.slots import Clock
+from flowgraph.runtime.values import to_text
 from flowgraph.runtime.view import Section, ancestry
 from flowgraph.syntax import FlowError, ast, nearest
 
@@ -36,6 +37,9 @@ class SwarmBlock(Block):
                 member = _member(word.text, step, others)
             except FlowError as error:
                 form.error(f"As a swarm member, '{word.text}' gets only text. {error.summary}", word.position)
+                member = Unknown()
+            except ValueError as error:
+                form.error(f"The member '{word.text}': {error}", word.position)
                 member = Unknown()
             self._members[word.text] = lowering.lone(word.text, member, Body(node, caught=True), word.position)
         self.arms = list(self._members.values())
@@ -122,7 +126,7 @@ class SwarmBlock(Block):
         if self._on_limit == "fail":
             raise StepError(
                 f"The swarm stopped at its limit {reason}, after {len(job.frames)} turns. "
-                "To pass on what it found, add on_limit=continue."
+                "To pass on what it found, write swarm(..., on_limit=continue) in the flow."
             )
         if self._on_limit == "stop":
             for run in job.run.outward():
@@ -151,5 +155,11 @@ def _member(name: str, step: Step, others: dict[str, str]) -> Step:
 
 
 def _findings(turns: Sequence[Frame]) -> list[Section]:
-    jobs = [turn.jobs[0] for turn in turns]
-    return [Section("turn", job.node.name, str(job.detail)) for job in jobs if job.detail and str(job.detail)]
+    """A member that is a flow has no findings of its own, so those are the outputs of its steps."""
+    found = [
+        Section("turn", job.node.name, str(job.detail) if isinstance(job.detail, Findings) else job.value)
+        for turn in turns
+        for job in (turn.jobs if isinstance(turn.jobs[0].detail, Findings) else turn.walk())
+        if isinstance(job.detail, Findings) or (job.status == "completed" and job.node.step.takes_slot)
+    ]
+    return [section for section in found if to_text(section.value)]

@@ -77,7 +77,15 @@ def run_batch(
     usages: list[Usage] = []
     asked: set[tuple[str, str]] = set()
 
+    invalid = [index for index, row in enumerate(rows) if row.fault]
+
+    def write_invalid() -> None:
+        """Not before the batch is under way, or a refused command would wipe the earlier results."""
+        while invalid:
+            written.add(index := invalid.pop(), _record(rows[index], None))
+
     def on_result(number: int, result: RunResult) -> None:
+        write_invalid()
         if not (manner.asks and waits(result)):  # an answer may yet change it
             written.add(sound[number], _record(rows[sound[number]], result))
 
@@ -86,15 +94,13 @@ def run_batch(
             record(invocation.store, answers)
         while True:
             this_time = {"progress": not manner.quiet, "retry_failed": manner.retry_failed and not usages}
-            for index, row in enumerate(rows):
-                if row.fault:
-                    written.add(index, _record(row, None))
             results = flow.map(
                 tasks, on_result=on_result, **less_spent(options, usages), **invocation.storing, **this_time
             )
             usages += [result.usage for result in results]
             if not (manner.asks and ask_about(results, invocation.store, asked)):
                 break
+        write_invalid()
         for index, result in zip(sound, results, strict=True):
             if waits(result):
                 written.add(index, _record(rows[index], result))

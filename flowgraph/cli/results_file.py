@@ -56,8 +56,7 @@ class ResultsFile:
     def _write_line(self, record: Record) -> None:
         # The progress display steps aside only for what passes through its own stream.
         stream = sys.stderr if self._shares_terminal else self._opened()
-        with using(self._path or "the results", "write"):
-            terminal.answer(terminal.as_json_text(record, indent=None), stream)
+        terminal.answer(terminal.as_json_text(record, indent=None), stream)
 
     def _opened(self) -> TextIO:
         if self._stream is None:

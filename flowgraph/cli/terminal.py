@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from flowgraph.cli.errors import using
 from flowgraph.render.text import printable
 from flowgraph.runtime.approvals import Pending, Reject
 from flowgraph.runtime.places import with_path
@@ -14,7 +15,8 @@ from flowgraph.runtime.values import brief, plain
 def answer(text: str, stream: TextIO | None = None) -> None:
     """A pipe or a file gets the text as it is."""
     stream = stream or sys.stdout
-    print(printable(text) if stream.isatty() else text, file=stream, flush=True)
+    with using("the output" if stream is sys.stdout else getattr(stream, "name", "the results"), "write"):
+        print(printable(text) if stream.isatty() else text, file=stream, flush=True)
 
 
 def as_json_text(value: Any, indent: int | None = 2) -> str:

@@ -1,12 +1,17 @@
 """What the three patterns share."""
 
 from abc import ABC, abstractmethod
+from contextvars import ContextVar
 
+from flowgraph import limits
 from flowgraph.agents.nested import NestedFlow
 from flowgraph.agents.tools import FlowTool
 from flowgraph.compiler.graph import Body
 from flowgraph.flow import Flow
 from flowgraph.render.drawable import DrawableFlow
+from flowgraph.syntax import FlowError
+
+_depth = ContextVar("flowgraph_pattern_depth", default=0)
 
 
 class Pattern(DrawableFlow, ABC):
@@ -23,7 +28,14 @@ class Pattern(DrawableFlow, ABC):
         return self.to_flow().body
 
     def as_step(self) -> NestedFlow:
-        return self.to_flow().as_step()
+        # A pattern compiles when it is first used, and so do all those inside it.
+        if _depth.get() >= limits.nesting:
+            raise FlowError(limits.past("nesting", f"'{self.name}' holds itself, or patterns are nested too deeply"))
+        token = _depth.set(_depth.get() + 1)
+        try:
+            return self.to_flow().as_step()
+        finally:
+            _depth.reset(token)
 
     def as_tool(self, name: str | None = None, description: str | None = None) -> FlowTool:
         return self.to_flow().as_tool(name, description)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from flowgraph.compiler.graph import Step
-from flowgraph.patterns.transcript import Row, as_text, calls_in, role_of
+from flowgraph.patterns.transcript import Row, as_text, calls_in, row_of
 from flowgraph.runtime.executors import on_thread
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.values import to_text
@@ -45,7 +45,7 @@ class Recall(_MemoryStep):
 
 class Remember(_MemoryStep):
     async def run(self, job: Job) -> Any:
-        rows = [Row("User", job.frame.task), *(Row(role_of(call), call.value) for call in calls_in(job.frame))]
+        rows = [Row("User", job.frame.task), *map(row_of, calls_in(job.frame))]
         await self._once(job, self._memory.add, as_text(rows))
         return job.input
 

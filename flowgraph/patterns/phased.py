@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.bare_answer import require_answer
-from flowgraph.agents.nested import NestedFlow
 from flowgraph.agents.steps import step_table
 from flowgraph.blocks.plan import PlanBlock, PlanRecord, PlanSettings
 from flowgraph.flow import Flow
@@ -20,7 +19,6 @@ from flowgraph.patterns.transcript import Row, check_output_type, formatted
 from flowgraph.render.plan import DrawablePlan
 from flowgraph.runtime.bridge import run_sync
 from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import StorePath
 from flowgraph.runtime.outcome import RunError, SetupError
 from flowgraph.runtime.result import RunResult
@@ -76,6 +74,7 @@ class PhasedFanOutWorkflow(Pattern):
         )  # fmt: skip
         lead = lead_agent or Agent(name="lead", system_prompt=_LEAD_PROMPT)
         block = PlanBlock(lead, step_table(agents or ()), settings)
+        block.on_end = lambda job: self._keep(job.frame)
         self.name = name
         self.description = description
         self.output_type = check_output_type(output_type)
@@ -102,12 +101,6 @@ class PhasedFanOutWorkflow(Pattern):
 
     def to_flow(self) -> Flow:
         return self._flow
-
-    def as_step(self) -> NestedFlow:
-        def keep(job: Job) -> None:
-            self._keep(job.frames[0] if job.frames else None)
-
-        return NestedFlow(self._flow.program, self.description, on_end=keep)
 
     def run(self, task: Any, img: Any = None, **options: Any) -> Any:
         """Takes a flow's run options, and raises `PhasedFanOutWorkflowError`."""
@@ -143,8 +136,8 @@ class PhasedFanOutWorkflow(Pattern):
         plan = Row(lead, outcome.plan.model_dump_json(exclude_none=True))
         return formatted([Row("User", result.frame.task), plan, *steps, Row(lead, result.output)], self.output_type)
 
-    def _keep(self, root: Frame | None) -> _Outcome:
-        outcome = _outcome_of(root) if root else _Outcome()
+    def _keep(self, root: Frame) -> _Outcome:
+        outcome = _outcome_of(root)
         # Whoever started this task or thread may be waiting to read it.
         self._latest.outcome = self._visible.outcome = outcome
         _own.set(WeakKeyDictionary({**_own.get({}), self: _Latest(outcome)}))

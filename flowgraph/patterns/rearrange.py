@@ -15,7 +15,7 @@ from flowgraph.patterns.base import Pattern
 from flowgraph.patterns.memory import REMEMBER
 from flowgraph.patterns.stream import StreamReader
 from flowgraph.patterns.team import awareness, explain_steps, structure
-from flowgraph.patterns.transcript import Row, as_text, calls_in, check_output_type, formatted, role_of
+from flowgraph.patterns.transcript import Row, as_text, calls_in, check_output_type, formatted, row_of
 from flowgraph.result import Result
 from flowgraph.runtime.bridge import enclosing_job, run_sync
 from flowgraph.runtime.frame import Frame
@@ -140,7 +140,7 @@ class AgentRearrange(Pattern):
 
         with Store.open(store, create=False) as opened:
             origin = opened.run(run_id).settings.get("origin") or {}
-        flow = self._flow_for(options.pop("custom_tasks", origin.get("custom_tasks")))
+        flow = self._flow_for(options.pop("custom_tasks", origin.get("tasks")))
         return self._format(flow.resume(run_id, store, answers, **{"progress": self._progress} | options))
 
     def batch_run(self, tasks: Iterable[Any], img: Any = None, batch_size: int = 10, **options: Any) -> list[Any]:
@@ -195,7 +195,7 @@ class AgentRearrange(Pattern):
     def _options(self, img: Any, given: dict[str, Any], custom_tasks: Any = None) -> dict[str, Any]:
         options: dict[str, Any] = {"images": img, "progress": self._progress}
         if custom_tasks:
-            options["origin"] = {"custom_tasks": dict(custom_tasks)}
+            options["origin"] = {"tasks": dict(custom_tasks)}
         if given.get("targets") and (self.max_loops > 1 or self.memory_system is not None):
             raise ValueError("targets cannot be used with max_loops or memory_system, which need the whole flow.")
         # Inside a step, the run is a part of the outer one and is stored with that.
@@ -219,10 +219,10 @@ class AgentRearrange(Pattern):
         require_answer(result)
         if self.output_type == "final":
             last = list(_last_calls(result.frame))
-            return as_text(Row(role_of(job), job.value) for job in last) if len(last) > 1 else result.output
+            return as_text(map(row_of, last)) if len(last) > 1 else result.output
         now = result.frame.run.loop.time()
         rows = [Row("User", result.frame.task, now - result.frame.run.started)]
-        rows += [Row(role_of(job), job.value, now - (job.ended or now)) for job in calls_in(result.frame)]
+        rows += [row_of(job, now) for job in calls_in(result.frame)]
         return formatted(rows, self.output_type, timed=self.time_enabled, numbered=self.message_id_on)
 
 

@@ -43,6 +43,8 @@ class StreamReader:
         job = event.job
         if event.result:
             require_answer(event.result)
+        if event.type == "tool_call" and job in self._said:  # what follows is another reply
+            self._said[job] = _Said()
         if event.type not in _EVENT_NAMES or not job or job.node.step.exports or not job.node.step.shown:
             return
         if self._with_events:

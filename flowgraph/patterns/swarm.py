@@ -1,5 +1,6 @@
 """`Swarm`: agents that hand a task to one another."""
 
+import math
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from typing import Any
 
@@ -43,7 +44,9 @@ class Swarm(Pattern):
             "repetitive_handoff_detection_window": (repetitive_handoff_detection_window, 0),
             "repetitive_handoff_min_unique_agents": (repetitive_handoff_min_unique_agents, 0),
         }
-        options = {name: ast.Word(str(value)) for name, (value, default) in given.items() if value != default}
+        changed = {name: value for name, (value, default) in given.items() if value != default}
+        changed |= {name: None for name in changed if name.endswith("timeout") and changed[name] == math.inf}
+        options = {name: ast.Word(str(value)) for name, value in changed.items()}
         if entry_point is not None:
             options["entry_point"] = ast.Word(canonical(entry_point), quoted=True)
         self._as_step = self._flow(options)

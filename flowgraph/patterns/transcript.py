@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
+from flowgraph.blocks.handoff import Findings
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.values import plain, to_text
@@ -28,14 +29,20 @@ def check_output_type(output_type: str) -> str:
 def calls_in(frame: Frame) -> Iterator[Job]:
     """The steps that gave an output, in written order."""
     for job in frame.jobs:
-        if job.node.step.exports:
+        if job.node.step.exports or job.node.step.kind == "swarm":
             for inner in job.frames:
                 yield from calls_in(inner)
         elif job.status == "completed" and job.node.step.shown:
             yield job
 
 
-def role_of(job: Job) -> str:
+def row_of(job: Job, now: float = 0.0) -> Row:
+    """A swarm's turn that only hands off has no text, and is shown by what it did."""
+    content = str(job.detail) if job.value == "" and isinstance(job.detail, Findings) else job.value
+    return Row(_role_of(job), content, now - (job.ended or now))
+
+
+def _role_of(job: Job) -> str:
     return "User (agent)" if job.node.name == "User" else job.node.name  # `User` is the task's role
 
 

@@ -23,7 +23,7 @@ def attach_store(run: Run, flow: str, batch: str | None) -> None:
     if options.store:
         store = run.exits.enter_context(Store.open(options.store))
         run.exits.enter_context(store.claim(run.id))
-        journal = Journal(store, run.id, root.task, run.keys)
+        journal = Journal(store, run.id, root.task, run.redaction)
         if options.answers:
             record_answers(store, store.run(run.id), options.answers)
         settings, withheld = _settings(options, journal.redaction)
@@ -42,10 +42,12 @@ def attach_store(run: Run, flow: str, batch: str | None) -> None:
 
 def _settings(options: Options, redaction: Redaction) -> tuple[dict[str, Any], list[str]]:
     """The options that `resume` takes from the store, and the names of those that it must be given again."""
+    origin = plain(options.origin)
     settings = {
         "history": plain(options.history),
         "targets": plain(options.targets),
-        "origin": redaction.settings(plain(options.origin)),
+        "origin": origin
+        and {name: part if name == "tasks" else redaction.settings(part) for name, part in origin.items()},
         "model": options.model,
         "images": options.images and list(map(_anchored, options.images)),
     }

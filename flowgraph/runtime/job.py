@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowgraph.compiler.graph import Node
 from flowgraph.runtime.events import Event
-from flowgraph.runtime.outcome import FailedInside, Failure, Interrupt, LimitError, StoreError, describe
+from flowgraph.runtime.outcome import FailedInside, Failure, Interrupt, LimitError, StoreError
 from flowgraph.runtime.slots import Clock
 from flowgraph.runtime.usage import Usage
 
@@ -195,7 +195,7 @@ class Job:
         return frame.item.value if frame and frame.item else None
 
     def blame(self, error: BaseException) -> Failure:
-        return Failure(self.node.name, self.item, describe(error), self.frame.path, error)
+        return Failure(self.node.name, self.item, self.run.redaction.describe(error), self.frame.path, error)
 
     async def _wind_up(self, status: str) -> None:
         """Outlive what it opened, and say that it ended."""

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from flowgraph.runtime.store import Store
 
 Record = tuple[str, str]  # kind and JSON text
-_CAUGHT = b"!"
+_INSIDE = b"!"
 
 
 class Journal:
@@ -33,10 +33,10 @@ class Journal:
     batch: str | None
     texts: Texts
 
-    def __init__(self, store: Store, run_id: str, task: Any, keys: set[str]) -> None:
+    def __init__(self, store: Store, run_id: str, task: Any, redaction: Redaction) -> None:
         """Read what the run has so far, and write nothing yet. The caller holds the run's claim."""
         self.store = store
-        self.redaction = Redaction(keys)
+        self.redaction = redaction
         self.digests = Digests()
         self._id = run_id
         self._records: dict[bytes, Record] = {}
@@ -144,18 +144,21 @@ class Journal:
         item = {} if failure.item is job.item else {"item": failure.item}
         return {"step": failure.step, "error": self.redaction.error(failure.error), "path": path, **item}
 
-    def keep_caught_inside(self, key: bytes, job: Job, frames: Iterable[Frame]) -> None:
-        """A call that is replayed starts no runs, so what those of `frames` caught is kept beside its record."""
-        runs = (frame.run for frame in frames if frame.run.journal is self)
-        caught = [self._described(failure, job) for run in runs for failure in run.caught]
-        if caught or key + _CAUGHT in self._records:
-            self.put(key + _CAUGHT, job.node.name, "caught", stored_json(caught))
+    def keep_inside(self, key: bytes, job: Job, frames: Iterable[Frame]) -> None:
+        """A call that is replayed starts no runs, so what those of `frames` caught and cost is kept by its record."""
+        own = [frame for frame in frames if frame.run.journal is self]
+        caught = [self._described(failure, job) for frame in own for failure in frame.run.caught]
+        usage = sum((inner.usage for frame in own for inner in frame.walk()), Usage())
+        if caught or usage.calls or key + _INSIDE in self._records:
+            self.put(key + _INSIDE, job.node.name, "inside", stored_json([caught, usage.to_dict()]))
 
-    def replay_caught_inside(self, key: bytes, job: Job) -> None:
-        if record := self._records.get(key + _CAUGHT):
-            caught = [_failure_at(job, described) for described in self.texts.loads(record[1])]
+    def replay_inside(self, key: bytes, job: Job) -> None:
+        if record := self._records.get(key + _INSIDE):
+            caught, usage = self.texts.loads(record[1])
+            job.usage += Usage.from_dict(usage)
+            failures = [_failure_at(job, described) for described in caught]
             for run in job.run.outward():
-                run.caught += caught
+                run.caught += failures
 
     def forget_failures(self) -> None:
         self.store.execute("DELETE FROM records WHERE run = ? AND kind = 'failure'", self.number)

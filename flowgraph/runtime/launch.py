@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from flowgraph.compiler.graph import Body, Node
 from flowgraph.runtime.bridge import blocks_outer_loop, enclosing_job, on_loop
@@ -77,7 +77,15 @@ class Program(Generic[R]):
                 own = replace(options, run_id=f"{batch}/{name}-{seen[name]}") if options.store or not job else options
                 if images_by_task and (image := images_by_task[index]):
                     own = replace(own, images=[*(own.images or ()), *(image if isinstance(image, list) else [image])])
-                results[index] = await self._run(task, own, job, shared, listeners, raise_interrupts=False)
+                try:
+                    results[index] = await self._run(task, own, job, shared, listeners, raise_interrupts=False)
+                except SetupError as error:
+                    if own.images is options.images:
+                        raise
+                    self._prepare(
+                        trial := self._trial(options, job), _needed(trial)
+                    )  # what is wrong for every task is raised
+                    results[index] = cast(R, error.result)
                 if on_result:
                     on_result(index, results[index])
                 await asyncio.sleep(0)  # a task that is refused at once must not hold up the loop
@@ -124,7 +132,7 @@ class Program(Generic[R]):
             root.tag = self._tag(parent, task)
             if parent.run.loop is not run.loop:
                 root.clocks = ()
-        needed = _cull(root, options.targets) if options.targets else None
+        needed = _needed(run)
         if not run.inline:
             self._prepare(run, needed)
         if options.executor == "ray":
@@ -161,11 +169,15 @@ class Program(Generic[R]):
     async def _warm_up(self, options: Options) -> None:
         """The first `prepare` loads libraries and tables, which on the loop would hold up every other run."""
         if self.body.checks and not self._is_warm and not enclosing_job():
-            trial = Run(options, None, Shared.of(options, None), (), inline=False)
-            trial.root = Frame(self.body, trial, None, None)
             with suppress(SetupError):  # the run itself says so, if it needs that step
-                await on_thread(self._prepare, trial, None)
+                await on_thread(self._prepare, self._trial(options, None), None)
             self._is_warm = True
+
+    def _trial(self, options: Options, parent: Job | None) -> Run:
+        """A run that is only prepared."""
+        trial = Run(options, parent, Shared.of(options, parent), (), inline=False)
+        trial.root = Frame(self.body, trial, None, None)
+        return trial
 
     def _tag(self, parent: Job, task: Any) -> str:
         """Tells this run from the others that the same step starts."""
@@ -252,7 +264,11 @@ def _pass_interrupt_on(run: Run) -> None:
         raise Interrupt(run.root.status)
 
 
-def _cull(root: Frame, targets: Sequence[str]) -> set[Node]:
+def _needed(run: Run) -> set[Node] | None:
+    """The steps that the run's `targets` need, which become its last. `None` is all."""
+    root, targets = run.root, run.options.targets
+    if not targets:
+        return None
     exports = root.body.exports
     for target in targets:
         if canonical(target) not in exports:

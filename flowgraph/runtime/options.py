@@ -39,6 +39,7 @@ class Options:
     executor: Any = None
     otel: bool | Literal["content"] | None = None
     # For a front end: JSON kept with a stored run, which says how to build its flow again.
+    # Keys are taken out of it, but for its `tasks`, which are the run's data.
     origin: dict[str, Any] | None = None
 
     @classmethod

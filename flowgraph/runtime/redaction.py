@@ -1,4 +1,4 @@
-"""What a run may write of its errors and its settings: no key, and nothing of `deps`."""
+"""What a run may say of its errors and its settings: no key, and in the store nothing of `deps`."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.outcome import LimitError, StoreError, describe
-from flowgraph.runtime.secrets import ambient_secrets, without_secrets
+from flowgraph.runtime.secrets import SHORTEST_KEY, ambient_secrets, without_secrets
 
 if TYPE_CHECKING:
     from flowgraph.runtime.run import Run
 
 
 class Redaction:
-    def __init__(self, keys: set[str]) -> None:
-        self._keys = keys  # grows as the run meets more agents
+    def __init__(self) -> None:
+        self.keys: set[str] = set()  # grows as the run meets more agents
         self._withheld: dict[str, str] = {}
 
     @cached_property
@@ -25,10 +25,17 @@ class Redaction:
     def note_raised(self, run: Run, error: BaseException) -> None:
         """A user's code raised this. Its text may hold any part of `deps` in any form, so only its type is stored."""
         if run.deps is not None and str(error) and not isinstance(error, StoreError | LimitError):
-            self._withheld[describe(error)] = f"{type(error).__name__} (its text is not stored: the run has deps)"
+            self._withheld[self.describe(error)] = f"{type(error).__name__} (its text is not stored: the run has deps)"
+
+    def describe(self, error: BaseException) -> str:
+        return self.message(describe(error))
+
+    def message(self, text: str) -> str:
+        """For people and models to read, so a stand-in for a key, such as "none", is left alone."""
+        return without_secrets(text, [*(key for key in self.keys if len(key) >= SHORTEST_KEY), *self._ambient])
 
     def text(self, text: str) -> str:
-        return without_secrets(text, [*self._keys, *self._ambient])
+        return without_secrets(text, [*self.keys, *self._ambient])
 
     def error(self, text: str) -> str:
         if text in self._withheld:

@@ -21,6 +21,7 @@ from flowgraph.runtime.held import Held
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import DEFAULT_CONCURRENCY, Options
 from flowgraph.runtime.outcome import Failure, Interrupt, LimitError, StoreError
+from flowgraph.runtime.redaction import Redaction
 from flowgraph.runtime.slots import Slots
 from flowgraph.runtime.usage import Usage
 
@@ -97,7 +98,7 @@ class Run:
         self.nodes = 0
         self.exits = AsyncExitStack()  # what the run holds open, such as its store
         self.loaded_images: dict[Any, Any] = {}
-        self.keys: set[str] = outer.keys if outer else set()  # its agents' secrets, to be kept out of the store
+        self.redaction: Redaction = outer.redaction if outer else Redaction()
         self.texts: dict[str, str] = outer.texts if outer else {}  # so that prompts share the parts they repeat
         self.copies: Copies = outer.copies if outer else Copies()
         self.step_timeout: float | None = self._setting("step_timeout")

@@ -41,6 +41,8 @@ class FlowError(ValueError):
         return f"  {shown}\n  {' ' * sum(map(_width, before))}^"
 
     def __str__(self) -> str:
+        if self.errors == [self] and not self.source_line:  # it has no place in any text
+            return self.summary
         return "\n\n".join(
             f"line {error.line}, column {error.column}: {error.summary}\n{error.excerpt}" for error in self.errors
         )

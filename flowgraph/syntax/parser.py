@@ -1,5 +1,6 @@
 """Parses flow text, and words the parser's complaints in the user's terms."""
 
+import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -53,6 +54,8 @@ def _stray(problems: Problems, text: str, error: UnexpectedCharacters) -> FlowEr
     position = Position(error.line, error.column)
     if error.char == ">" and text[: error.pos_in_stream].endswith(("–", "—", "−")):
         return problems.fatal("This arrow has a long dash.", Position(error.line, error.column - 1), "->")
+    if error.char in "<>!" and re.search(r"\b(route|loop)\s*\([^)]*$", text[: error.pos_in_stream][-200:]):
+        return problems.fatal(f"'{error.char}' cannot stand here. To compare values, use a function step.", position)
     if error.char in "\"'“”„‘’":
         return problems.fatal("This quote is never closed.", position)
     return problems.fatal(builder.stray(error.char), position, "->" if error.char in ">|" else None)

@@ -228,3 +228,27 @@ def test_other_columns_do_not_run_a_finished_batch_again(cli, write, server, edi
 def test_a_row_of_totals_is_not_run(read, last, status):
     rows = read("t.csv", f"name,amount\nTotal,3\nBo,4\n{last}\n").rows
     assert [row["status"] for row in rows] == ["completed", "completed", status]
+
+
+@pytest.mark.parametrize("results", ["out.csv", "out.jsonl"])
+def test_a_refused_command_leaves_the_earlier_results(cli, write, server, results):
+    cli("run", write("w.yaml", ONE), "--tasks", write("t.jsonl", '{oops\n"one"'), "-o", results)
+    before = Path(results).read_bytes()
+    assert b"completed" in before and b"invalid" in before
+    assert (cli("resume", "last", "--max-cost", "1").status, Path(results).read_bytes()) == (2, before)
+
+
+def test_a_rows_cost_includes_replayed_agents_that_tools_and_functions_called(cli, write):
+    code = """
+        from flowgraph import Agent
+        from flowgraph.testing import ScriptedModel, call_tool
+
+        model = ScriptedModel({"outer": [call_tool("inner", request="q"), "done"]}, cost=1.0)
+        inner = Agent(name="inner", model=model)
+        outer = Agent(name="outer", model=model, tools=[inner])
+        ask = lambda text: inner.run(text)
+    """
+    write("team.py", code)
+    write("w.yaml", "flow: outer -> ask\nsteps: {outer: 'team:outer', ask: 'team:ask'}")
+    ran = [cli("run", "w.yaml", "--tasks", write("t.txt", "one")), cli("resume", "last")]
+    assert [outcome.json["cost"] for outcome in ran] == [4.0, 4.0]

@@ -392,3 +392,10 @@ def test_spans_hold_prompts_only_if_asked(write, server, spawn):
         spawn("run", "w.yaml", "private words", *options).communicate()
         seen.append([part in Path("spans").read_text() for part in ("gen_ai", "private words")])
     assert seen == [[False, False], [True, False], [True, True]]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")
+def test_a_full_disk_under_the_answer_is_no_traceback(write, spawn):
+    with open("/dev/full", "w") as full:
+        process = spawn("run", write("w.yaml", "flow: pass"), "T", "-q", stdout=full)
+        assert process.communicate()[1] == "Cannot write the output: No space left on device.\n"

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flowgraph import Agent, Flow, ModelError, PhasedFanOutWorkflow, PhasedFanOutWorkflowError
-from flowgraph.testing import ScriptedModel
+from flowgraph.testing import ScriptedModel, call_tool, http_status, virtual_time
 from helpers import Gauge, agents, schema
 
 
@@ -189,3 +189,57 @@ def test_a_worker_that_is_a_function_is_retried_too():
     flow = PhasedFanOutWorkflow(model, agents=[w])
     flow.run("T")
     assert flow.last_run["outputs"] == {"a": {"ok": True}}
+
+
+@pytest.mark.parametrize(("status", "tries"), [(401, 1), (500, 2)])
+def test_a_worker_that_is_a_flow_repeats_only_the_step_that_failed(status, tries):
+    mails = []
+    model = ScriptedModel({"lead": [plan_of({"id": "s"})], "log": http_status(status)})
+    inner = Flow("draft -> mail -> log", {"mail": mails.append} | {a.name: a for a in agents("draft log")}, name="w")
+    with virtual_time(), pytest.raises(PhasedFanOutWorkflowError, match=str(status)):
+        PhasedFanOutWorkflow(model_name=model, agents=[inner], max_retries=1).run("t")
+    assert (len(mails), len(model.prompts("draft")), len(model.prompts("log"))) == (1, 1, tries)
+
+
+def test_a_function_in_a_worker_is_tried_again_by_itself():
+    failures = [OSError("busy")]
+
+    def save(text):
+        if failures:
+            raise failures.pop()
+        return text
+
+    model = ScriptedModel({"lead": [plan_of({"id": "s"}), "answer"]})
+    inner = Flow("draft -> save", [*agents("draft"), save], name="w")
+    with virtual_time():
+        assert PhasedFanOutWorkflow(model_name=model, agents=[inner]).run("t") == "answer"
+    assert (failures, len(model.prompts("draft"))) == ([], 1)
+
+
+def test_a_flow_with_no_effects_is_told_why_its_output_did_not_fit():
+    plan = plan_of({"id": "s", "output_schema": schema(ok=bool)})
+    model = ScriptedModel({"lead": [plan, "answer"], "draft": ["prose", {"ok": True}]})
+    flow = PhasedFanOutWorkflow(model_name=model, agents=[Flow("draft", agents("draft"), name="w")])
+    assert flow.run("t") == "answer" and flow.last_run["outputs"] == {"s": {"ok": True}}
+    assert "holds no JSON" in model.prompts("draft")[1]
+
+
+@pytest.mark.parametrize(
+    ("steps", "says"),
+    [
+        (({"id": "a", "output_schema": {"type": "object"}}, {"id": "b", "for_each": "a.xs"}), "the type array"),
+        (({"id": "a"}, {"id": "b", "prompt": "{task.topic}"}), "the task has no such field"),
+    ],
+)
+def test_what_would_fail_later_goes_back_to_the_lead(steps, says):
+    flow, model = workflow(plan_of(*steps), HUNT)
+    assert flow.run("a") == "answer"
+    assert [request.agent for request in model.requests[:2]] == ["lead", "lead"]
+    assert says in model.requests[1].messages[-1]["content"]
+
+
+def test_last_run_is_kept_when_the_workflow_is_a_tool():
+    flow, _ = workflow()
+    model = ScriptedModel([call_tool("PhasedFanOutWorkflow", request="a"), "done"])
+    Agent(name="boss", model=model, tools=[flow]).run("t")
+    assert (flow.last_run["agent_count"], flow.usage["calls"]) == (4, 6)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from flowgraph import Agent, AgentRearrange, Approval, BatchError, Flow, RunError
-from flowgraph.testing import ScriptedModel
+from flowgraph.testing import ScriptedModel, handoff
 from helpers import Gauge, agents
 from provider import Answer, Provider
 
@@ -235,3 +235,43 @@ def test_custom_tasks_outlast_a_pause():
         system.run("main", custom_tasks={"a": "own"})
     system.resume(caught.value.result.run_id, answers={"ok": True})
     assert model.prompts() == ["own"]
+
+
+def test_a_custom_task_is_resumed_as_it_was_given():
+    task = "Read https://example.com/?page_token=abc123 in sk-learn-style"
+    model = ScriptedModel()
+    flow = AgentRearrange([*agents("a", model=model), Approval("ok")], "a -> ok", verbose=False)
+    with pytest.raises(RunError, match="waits for approval"):
+        flow.run("T", custom_tasks={"a": task}, run_id="x")
+    flow.resume("x", answers={"ok": True})
+    assert model.prompts() == [task]
+
+
+def test_an_unreadable_image_costs_no_other_task():
+    flow, _ = rearrange("a", output_type="final")
+    with pytest.raises(BatchError, match=r"1 of 3 tasks.*cannot read the image") as raised:
+        flow.batch_run(["x", "y", "z"], img=[None, "missing.png", None], batch_size=1)
+    assert raised.value.results == ["A one", None, "A one"]
+    with pytest.raises(ValueError, match="no API key"):
+        flow.batch_run(["x"], img=["https://example.com/a.png"], model="gpt-4o")
+
+
+def test_a_retry_after_a_tool_call_sends_no_text_twice():
+    def look():
+        return "seen"
+
+    with Provider(Answer("Let me look. ", [("look", {})]), Answer("a b c d", cut="drop"), "a b c d") as server:
+        flow = AgentRearrange([Agent(name="a", model=server.model, tools=[look])], "a", verbose=False)
+        assert "".join(token for _, token in flow.run_stream("T")) == "Let me look. a b c d"
+
+
+def test_each_turn_of_a_swarm_is_a_row():
+    flow, _ = rearrange("swarm(a, b)", ScriptedModel({"a": handoff("b", "Yours."), "b": "B two"}))
+    assert flow.run("T") == "User: T\n\na: Handed off to b: Yours.\n\nb: B two"
+
+
+def test_a_pattern_that_holds_itself_is_refused():
+    flow = AgentRearrange([], "me", name="me")
+    flow.add_agent(flow)
+    with pytest.raises(ValueError, match="'me' holds itself"):
+        flow.run("T")

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from flowgraph import Agent, Flow, RunError, Swarm
-from flowgraph.testing import ScriptedModel, call_tool, handoff
+from flowgraph import Agent, Flow, RunError, Swarm, tool
+from flowgraph.testing import ScriptedModel, call_tool, handoff, hang, virtual_time
 from helpers import agents
 
 PING_PONG = {"a": handoff("b", "ping"), "b": handoff("a", "pong")}
@@ -116,3 +116,16 @@ def test_on_limit_stop_ends_the_flows_around_it():
     inner = Flow("swarm(a, b, max_handoffs=1, on_limit=stop)", team(PING_PONG)[0], name="inner")
     result = Flow("inner -> len", [inner, len]).run("T")
     assert (result.status, result.stop_reason, list(result.outputs)) == ("stopped", "max_handoffs", ["inner"])
+
+
+def test_a_timeout_keeps_what_a_member_that_is_a_flow_had_found():
+    model = ScriptedModel({"a": handoff("inner"), "x": "the cause", "y": hang()})
+    inner = Flow("x -> y", agents("x y", model=model), name="inner")
+    with virtual_time():
+        result = Swarm([*agents("a", model=model), inner], execution_timeout=float("inf")).run("T")
+    assert result.stop_reason == "node_timeout" and "the cause" in result.output
+
+
+def test_a_tool_with_the_name_of_the_handoff_is_refused_at_once():
+    with pytest.raises(ValueError, match="Two tools are named 'handoff_to_agent'"):
+        Swarm([Agent(name="a"), Agent(name="b", tools=[tool(lookup, name="handoff_to_agent")])])

@@ -81,7 +81,8 @@ def committed(store):
         if not sql(copy, "SELECT 1 FROM sqlite_master"):
             return 0
         # The result of the flow that `boss` has as a tool is a record with no unit of its own.
-        return sql(copy, "SELECT count(*) FROM records WHERE (step, kind) != ('boss', 'tool')")[0][0]
+        units = "kind != 'inside' AND (step, kind) != ('boss', 'tool')"
+        return sql(copy, f"SELECT count(*) FROM records WHERE {units}")[0][0]
 
 
 def trial(run, unbroken, store, kills, rng, counts):

@@ -112,3 +112,19 @@ def test_a_resume_that_forgets_deps_stores_no_failure_for_it(store, stored):
     assert flow.resume("x", store, deps="abc").output == 3
     with Store.open(store) as opened:
         assert opened.run("x").withheld == ["deps"]
+
+
+@pytest.mark.parametrize("where", ["agent", "environment"])
+def test_a_key_in_the_users_own_exception_reaches_no_event_or_error(where, monkeypatch):
+    def fail():
+        raise ValueError(f"refused: {SECRET}")
+
+    if where == "environment":
+        monkeypatch.setenv("SHOP_API_KEY", SECRET)
+    model = ScriptedModel([call_tool("fail"), "done"])
+    agent = Agent(name="a", model=model, tools=[fail], api_key=SECRET if where == "agent" else None)
+    errors = []
+    with virtual_time(), pytest.raises(RunError, match=r"refused: \*\*\*") as raised:
+        errors.extend(event.error for event in Flow("a -> fail", [agent, step(fail, retries=1)]).stream("T"))
+    assert [error for error in errors if error] == ["ValueError: refused: ***"] * 3
+    assert SECRET not in str(raised.value.result.to_dict())
