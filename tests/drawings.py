@@ -54,8 +54,8 @@ def arrows(drawable, **options):
     graph = pygraphviz.AGraph(string=drawable.to_dot(**options))
     found = {}
     for edge in graph.edges():
-        ends = tuple(_texts(graph.get_node(end).attr["label"])[0] for end in edge)
         look = dict(edge.attr) | {"label": " ".join(_texts(edge.attr.get("label")))}
         if look.get("style") != "invis":
+            ends = tuple(_texts(graph.get_node(end).attr["label"])[0] for end in edge)
             found[ends[::-1] if look.get("dir") == "back" else ends] = look
     return found

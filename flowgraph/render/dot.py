@@ -1,6 +1,7 @@
 """A picture as DOT."""
 
 import html
+import re
 import textwrap
 from typing import Any
 
@@ -50,9 +51,20 @@ class _Writer:
             self._add(graph, box, 0)
         for arrow in picture.arrows:
             self._add_arrow(graph, arrow)
+        if picture.rightward:
+            self._keep_order(graph)
         if picture.caption:  # last, or the clusters would inherit it
             graph.attr(label=self._label("", picture.caption, "center", padding=8), labelloc="b")
         return str(graph.source)
+
+    def _keep_order(self, graph: Any) -> None:
+        """Across the page, Graphviz turns a route's arms upside down unless something follows. An unseen point does."""
+        followed = {arrow.tail for arrow in self._picture.arrows}
+        for box in self._picture.boxes:
+            if box not in followed and len(last := ends(box, "last")) > 1:
+                graph.node(f"after_{box.id}", label="", shape="point", width="0", height="0", style="invis")
+                for end in last:
+                    graph.edge(end.id, f"after_{box.id}", style="invis")
 
     def _label(self, title: str, lines: list[Line], align: str, title_colour: str = "text", padding: int = 0) -> str:
         def cell(text: str, colour: str, size: float) -> str:
@@ -108,7 +120,8 @@ class _Writer:
         if arrow.critical:
             look["penwidth"] = "2.6"
         if arrow.label.strip():
-            lines = [Line(text, "text" if role == "arrow" else role) for text in textwrap.wrap(arrow.label, 22)]
+            texts = re.split(r"(?<=,) ", arrow.label) if arrow.kind == "back" else textwrap.wrap(arrow.label, 22)
+            lines = [Line(text, "text" if role == "arrow" else role) for text in texts]
             look["label"] = self._label("", lines, "left", padding=3)
         before, after = (arrow.head, arrow.tail) if arrow.backward else (arrow.tail, arrow.head)
         if arrow.backward:
@@ -122,7 +135,5 @@ class _Writer:
             if isinstance(box, Cluster):
                 look[side] = f"cluster_{box.id}"
         reach = {"minlen": "2"} if "ltail" in look or "lhead" in look else {}
-        graph.edge(tail.id, head.id, **look | reach)
-        others = [(end, head) for end in tails if end is not tail] + [(tail, end) for end in heads if end is not head]
-        for start, end in others:
-            graph.edge(start.id, end.id, style="invis", **reach)
+        for start, end in dict.fromkeys([*((end, head) for end in tails), *((tail, end) for end in heads)]):
+            graph.edge(start.id, end.id, **(look if (start, end) == (tail, head) else {"style": "invis"}) | reach)

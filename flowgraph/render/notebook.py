@@ -29,8 +29,9 @@ def diagram_bundle(drawable: Drawable) -> dict[str, str]:
 
 def _text(text: str, style: str = "") -> str:
     # MathJax passes over <pre>, so that "$5 to $9" stays text.
-    plain = "white-space:pre-wrap;overflow-wrap:anywhere;font:inherit;background:none;border:0;padding:0;margin:4px 0"
-    return f'<pre dir="auto" style="{plain};{style}">{html.escape(printable(text))}</pre>'
+    wrapped = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
+    plain = "font:inherit;background:none;border:0;padding:0;margin:4px 0"
+    return f'<pre dir="auto" style="{wrapped};{plain};{style}">{html.escape(printable(text))}</pre>'
 
 
 def _image(svg: str) -> str:

@@ -117,7 +117,8 @@ def _notes(step: Step) -> list[str]:
         return [step.kind] if step.kind in ("agent", "function", "approval") else []
     model = getattr(step.agent.model, "name", step.agent.model)
     # A model's address may hold credentials.
-    models = [model] if isinstance(model, str) and "://" not in model else []
+    name = model.partition("@http")[0] if isinstance(model, str) else ""
+    models = [name] if name and "://" not in name else []
     tools = [tool.name for tool in step.tools.values()]
     return [" · ".join([step.kind, *models]), *[f"tools: {', '.join(tools)}"] * bool(tools)]
 

@@ -58,7 +58,7 @@ class RunOutline:
         for number in numbers:
             step = self._steps[number]
             facts.statuses[step["status"]] += 1
-            if "started" in step:
+            if "started" in step and "replayed" not in step:  # a replay's time says nothing of the work
                 facts.seconds.append(step["ended"] - step["started"])
             if self._usages[number].calls:
                 facts.usage += self._usages[number]

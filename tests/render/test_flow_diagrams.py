@@ -171,3 +171,14 @@ def test_no_key_or_address_is_drawn():
 def test_importing_flowgraph_loads_no_drawing_library():
     code = "import flowgraph, sys; print(*{'graphviz', 'pygraphviz', 'rich', 'IPython', 'pandas'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_a_last_routes_arms_are_drawn_from_the_top_as_written():
+    svg = Flow("s -> route(s) { x => a; y => b; else => c }", agents("s a b c")).to_svg(direction="right")
+    heights = {name: float(y) for y, name in re.findall(r'<text[^>]* y="([-\d.]+)"[^>]*>([abc])</text>', svg)}
+    assert sorted(heights, key=heights.get) == ["a", "b", "c"]
+
+
+def test_a_model_at_an_address_is_named_without_the_address():
+    dot = Flow("a", agents("a", model="qwen3@http://me:secret@host/v1")).to_dot()
+    assert "qwen3" in dot and "secret" not in dot and "host" not in dot
