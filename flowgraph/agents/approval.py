@@ -42,6 +42,7 @@ class Approval(Step):
         if self.on_reject not in ("stop", "continue"):
             raise ValueError(f"on_reject must be 'stop' or 'continue', not {self.on_reject!r}.")
         object.__setattr__(self, "shown", self.on_reject == "continue")
+        object.__setattr__(self, "hands_on", self.on_reject == "stop" and self.of is None)
 
     @property
     def schema(self) -> Schema | None:

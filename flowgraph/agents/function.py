@@ -2,16 +2,16 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from pydantic import PydanticUserError
-
 from flowgraph.agents.signature import UserFunction
 from flowgraph.agents.terms import current_terms
-from flowgraph.compiler.graph import Schema, Step
+from flowgraph.compiler.advice import input_of
+from flowgraph.compiler.graph import Node, Schema, Step
+from flowgraph.compiler.schemas import Shape
 from flowgraph.compiler.scope import Scope
 from flowgraph.models.throttle import back_off
 from flowgraph.runtime.codec import Codec
@@ -46,10 +46,11 @@ class FunctionStep(Step):
 
     @cached_property
     def schema(self) -> Schema | None:
-        try:
-            return self._codec.adapter and self._codec.adapter.json_schema(by_alias=False, mode="serialization")
-        except PydanticUserError:
-            return None
+        return self._codec.schema
+
+    @cached_property
+    def _wanted(self) -> Shape:
+        return Shape.of(Codec(self.user.resolve(self._positional[0].annotation)).schema)
 
     @property
     def barrier(self) -> bool:
@@ -72,6 +73,15 @@ class FunctionStep(Step):
         for keyword in self._keywords:
             if keyword.default is _Parameter.empty or scope.knows(keyword.name):
                 scope.resolve(keyword.name, f"The function '{name}'")
+
+    def advice(self, node: Node) -> Iterator[str]:
+        if self._positional and self._wanted.options:
+            giver, given = input_of(node)
+            if given.excludes(self._wanted):
+                yield (
+                    f"'{node.name}' takes {self._wanted}, but gets {given} from {giver}. "
+                    "To read another step's output, give it a keyword-only parameter of that step's name."
+                )
 
     async def run(self, job: Job) -> Any:
         user, journal = self.user, job.run.journal

@@ -1,5 +1,6 @@
 """`loop(until=step.field, max=3) { body }` runs its body in rounds."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from flowgraph.blocks.form import Block, Form, next_round
@@ -50,6 +51,18 @@ class Loop(Block):
                 near = f"{until.text}.{flags[0]}" if flags else None
                 scope.error(f"until needs true or false, but '{until.text}' gives {shape}.", until.position, near)
 
+    def advice(self, node: Node) -> Iterator[str]:
+        judge = self.condition.node if self.condition else None
+        # With a function for a judge, the loop may be meant to sample until a reply passes.
+        if judge and judge.step.kind in ("agent", "approval") and self._max > 1 and judge.body is self.arms[0]:
+            makers = judge.ancestors()
+            agent = next((maker for maker in makers if maker.step.kind == "agent"), None)
+            if agent and not any(map(_looks_back, makers)):
+                yield (
+                    f"'{agent.name}' never sees what '{judge.name}' said in the round before. "
+                    f"Name '{judge.name}' in its prompt or context."
+                )
+
     def bounds(self, node: Node) -> Bounds:
         return self.arms[0].bounds.times(1 if self._until else self._max, self._max)
 
@@ -71,3 +84,9 @@ class Loop(Block):
                 "To pass the last round on all the same, add on_limit=continue."
             )
         return value
+
+
+def _looks_back(node: Node) -> bool:
+    """Whether it may read something of the round before."""
+    reads_round = node.reads_all or (node.reads_input and not node.parents) or bool(node.step.arms)
+    return reads_round or any(reference.kind == "previous" for reference in node.references.values())

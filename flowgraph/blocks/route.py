@@ -1,5 +1,6 @@
 """`route(value) { key => steps; else => steps }` runs the one arm that matches."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from flowgraph.blocks.form import Block, Form
@@ -7,6 +8,7 @@ from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Body, Node
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.scope import Scope
+from flowgraph.compiler.sights import listed
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import StepError
@@ -30,6 +32,7 @@ class Route(Block):
         self._on = form.argument("value")
         self._by_key: dict[str | None, Body] = {}  # `None` is the else arm
         self._keys: list[ast.Word] = []
+        self._unmatched: list[str] = []
         self.arms = arms = []
         for arm in form.arms():
             body = lowering.body(arm.body, Body(node, title=", ".join(key.text for key in arm.keys)))
@@ -52,12 +55,17 @@ class Route(Block):
                 near = f"{self._on.text}.{shape.fields[0]}" if shape.fields else None
                 scope.error(f"route needs a plain value, but '{self._on.text}' gives {shape}.", self._on.position, near)
             elif choices := [_key(choice) for choice in shape.choices or ()]:
+                self._unmatched = [] if None in self._by_key else [c for c in choices if c not in self._by_key]
                 for word in self._keys:
                     if _key(word.text) not in (*choices, "none"):
                         message = f"'{self._on.text}' is never '{word.text}'. It is one of {', '.join(choices)}."
                         scope.error(message, word.position, nearest(word.text, choices))
         for arm in self.arms:
             scope.enter(arm)
+
+    def advice(self, node: Node) -> Iterator[str]:
+        if self._on and self._unmatched:
+            yield f"No arm matches {listed(self._unmatched)}, which '{self._on.text}' can be. Add arms, or an else."
 
     def bounds(self, node: Node) -> Bounds:
         return Bounds.either(arm.bounds for arm in self.arms)

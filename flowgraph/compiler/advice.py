@@ -5,6 +5,7 @@ from itertools import islice
 
 from flowgraph.compiler.ancestry import fan_outs_behind, latest_ancestors
 from flowgraph.compiler.graph import Body, Node, Reference
+from flowgraph.compiler.schemas import Shape
 from flowgraph.compiler.sights import MOST_NAMES, fan_outs_left_out, listed
 from flowgraph.syntax.ast import Position
 
@@ -12,9 +13,18 @@ Advice = tuple[str, Position]
 
 
 def advice(body: Body) -> list[Advice]:
-    return sorted(
-        [*_unread(body, output_read=True, all_seen=False), *_repeated(body, [], [])], key=lambda found: found[1]
-    )
+    own = ((message, node.position) for node in body.walk() for message in node.step.advice(node))
+    found = [*_unread(body, output_read=True, all_seen=False), *_repeated(body, [], []), *own]
+    return sorted(found, key=lambda warning: warning[1])
+
+
+def input_of(node: Node) -> tuple[str, Shape]:
+    """Where a node's input comes from, and what is known of it."""
+    while len(node.parents) == 1 and node.parents[0].step.hands_on:
+        node = node.parents[0]
+    if len(node.parents) == 1:
+        return f"'{node.parents[0].name}'", Shape.of(node.parents[0].step.schema)
+    return "the steps before it", Shape.of({"type": "array"}) if node.parents else Shape()
 
 
 def _unread(body: Body, output_read: bool, all_seen: bool) -> Iterator[Advice]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -30,6 +30,7 @@ class Step:
     exports = False  # the steps in its arms can be named from outside, and agents see them in its place
     fans_out = False  # its body runs for many items at once
     repeats = False  # its body runs in rounds, each seeing those before
+    hands_on = False  # its output is its input
     shown = True  # agents see its output
     source: Reference | None = None  # the list that it fans out over
     through: Sequence[Node] = ()  # the fan-outs whose items its own are taken from, outermost first
@@ -64,6 +65,10 @@ class Step:
         """Tell `scope` what the step reads, and report the mistakes in that."""
         scope.read_input()
 
+    def advice(self, node: Node) -> Iterable[str]:
+        """Warnings of what compiles, but is likely to fail or to be wasted after calls are paid for."""
+        return ()
+
     def bounds(self, node: Node) -> Bounds:
         return self.inner.bounds if self.inner else Bounds()
 
@@ -84,6 +89,7 @@ class Step:
 
 class Pass(Step):
     kind = "pass"
+    hands_on = True
     takes_slot = False
     shown = False
 

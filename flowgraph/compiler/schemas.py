@@ -6,6 +6,7 @@ from typing import Any
 from flowgraph.compiler.graph import Schema
 
 _WORDS = {"string": "text", "array": "a list", "object": "an object", "boolean": "true or false", "null": "None"}
+_KINDS = {"integer": "number", "boolean": "number"}  # which Python takes for one another
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,12 @@ class Shape:
 
     def allows(self, *types: str) -> bool:
         return not self.options or any(not (own := _types(option)) or own & {*types} for option in self.options)
+
+    def excludes(self, other: "Shape") -> bool:
+        """Whether both are known, and no value can be of both."""
+        kinds = [{_KINDS.get(t, t) for option in shape.options for t in _types(option)} for shape in (self, other)]
+        known = all(shape.options and all(map(_types, shape.options)) for shape in (self, other))
+        return known and kinds[0].isdisjoint(kinds[1])
 
     @property
     def fields(self) -> list[str] | None:

@@ -27,6 +27,13 @@ class Codec:
         except PydanticUserError:
             return None  # a class that pydantic does not know: its values are refused when they come
 
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        try:
+            return self.adapter and self.adapter.json_schema(by_alias=False, mode="serialization")
+        except PydanticUserError:
+            return None
+
     def round_trip(self, value: Any) -> tuple[str, str, Any]:
         """The record's kind and text, and the value as a resumed run will see it."""
         # Plain JSON is the second try for a value that belies its annotation, as `None` from a `-> Report`.

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from flowgraph import Agent, Flow, step
+from flowgraph import Agent, Approval, Flow, step
 from flowgraph.testing import ScriptedModel
 from helpers import agents, schema
 
@@ -28,6 +28,10 @@ STEPS = [
     Agent(name="rows", output=list[str]),
     Agent(name="critic", output=schema(ok=bool)),
     Agent(name="title", context=["a"]),
+    Agent(name="deaf", prompt="{task}"),
+    Agent(name="heedful", prompt="{task} {critic}"),
+    Approval("ok"),
+    look_up,
     Agent(name="checker", prompt="Check {item} against {lister}"),
     Agent(name="note_checker", prompt="Check {item} against {lister.note}"),
     Agent(name="searcher", tools=[look_up], max_turns=4),
@@ -145,6 +149,14 @@ def test_bounds(source, least, most):
         ("each(task) { a } -> each(task) { b }", "'b' is sent all of a for every item"),
         ("try { each(task) { a } } else { pass } -> each(task) { b }", "'b' is sent all of a for every item"),
         ("lister -> each(lister.files) { a } -> each(a) { checker }", "'checker' is sent all of lister"),
+        ("critic -> route(critic.ok) { true => a }", "No arm matches false, which 'critic.ok' can be"),
+        ("critic -> route(critic.ok) { true => a; false => b }", None),
+        ("loop(until=critic.ok, max=3) { deaf -> critic }", "'deaf' never sees what 'critic' said"),
+        ("loop(until=critic.ok, max=3) { heedful -> critic }", None),
+        ("loop(until=critic.ok, max=3) { a -> critic } -> ok -> look_up", "takes text, but gets an object from 'loop'"),
+        ("a, b -> look_up", "takes text, but gets a list from the steps before it"),
+        ("a -> ok -> look_up", None),
+        ("each(task) { a } -> unique", None),
         (REVIEW, None),
         ("each(task) { a } -> unique -> each(unique) { b }", None),
         ("lister -> each(lister.files) { note_checker }", None),
