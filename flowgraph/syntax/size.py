@@ -6,22 +6,26 @@ from itertools import pairwise
 from flowgraph import limits
 from flowgraph.syntax.errors import FlowError
 
-_QUOTE_OR_COMMENT = re.compile(r"""["'“”„‘’#][^\r\n]*""")
-_END_OF_GROUP = re.compile(r"[;\r\n(){}=]")
+_QUOTE_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|["'“”„‘’#][^\n]*""")
+_CONTINUED = re.compile(r"(?<=[,>→])\s++|(?<!\s)\s++(?=,|->|→)")
+_PLAIN_GROUP = re.compile(r"(?<![^,;>→\n{(])\(([^(){}>→]*+)\)")
+_END_OF_GROUP = re.compile(r"[;\n(){}=]")
 
 
 def refuse_oversized(source: str) -> None:
     if len(source) > limits.text_bytes or len(source.encode(errors="replace")) > limits.text_bytes:
         raise FlowError(limits.past("text_bytes", "The flow's text has too many bytes"))
-    commas = source.count(",")
-    if commas + sum(map(source.count, (";", "->", "→"))) > limits.nodes:
+    if len(source) <= limits.nodes and source.count(",") ** 2 <= limits.edges:
+        return
+    bare = _QUOTE_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else "name", source.replace("\r", "\n"))
+    if sum(map(bare.count, (",", ";", "->", "→"))) > limits.nodes:
         raise FlowError(limits.past("nodes", "The flow's text has too many steps"))
-    if commas**2 > limits.edges and _fewest_edges(source) > limits.edges:
+    if bare.count(",") ** 2 > limits.edges and _fewest_edges(bare) > limits.edges:
         raise FlowError(limits.past("edges", "The flow has too many edges"))
 
 
-def _fewest_edges(source: str) -> int:
-    """Those between plain groups on one line, as in `a, b -> c, d`. Lowering counts them all."""
-    between_arrows = re.split("->|→", _QUOTE_OR_COMMENT.sub("", source))
+def _fewest_edges(bare: str) -> int:
+    """Those between groups of names, as in `a, b -> (c, d)`. Lowering counts them all."""
+    between_arrows = re.split("->|→", _PLAIN_GROUP.sub(r"\1", _CONTINUED.sub("", bare)))
     groups = [_END_OF_GROUP.split(part) for part in between_arrows]
     return sum((left[-1].count(",") + 1) * (right[0].count(",") + 1) for left, right in pairwise(groups))

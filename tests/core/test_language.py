@@ -101,12 +101,31 @@ def test_a_graph_in_place_of_text():
         ("(" * 51 + "a" + ")" * 51, "nesting"),
         (", ".join("a" * 1500) + " -> " + ", ".join("b" * 1500), "edges"),
         (",\n".join("a" * 1500) + " -> " + ",\n".join("b" * 1500), "edges"),
+        (", ".join(["(a -> a)"] * 1500) + " -> " + ", ".join("b" * 1500), "edges"),
     ],
-    ids=["size", "nodes", "nesting", "edges", "edges over lines"],
+    ids=["size", "nodes", "nesting", "edges", "edges over lines", "edges after lanes"],
 )
 def test_text_past_a_limit_is_refused(text, name):
     with pytest.raises(FlowError, match=f"flowgraph.limits.{name}"):
         Flow(text, STEPS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a, a, a, (a -> b), b, b, b",
+        "a, a, a\nb -> x: b, y: b, z: b",
+        "a, a, 'a'\nb -> x: b, y: b, z: b",
+        "(a, a, a -> b) -> (b -> a, a, a)",
+        "a -> b  # ,,,,,,,,,,,,,,,,,,,,,,,, -> ,,,,",
+        "'a,,,,,,,,': a -> 'b,,,,,,,,,,,,': b",
+        "swarm(a, b, max_handoffs=1, max_iterations=1) -> a, a, a",
+    ],
+)
+def test_text_within_the_limits_is_not_refused(text, monkeypatch):
+    monkeypatch.setattr(limits, "edges", 7)
+    monkeypatch.setattr(limits, "nodes", 12)
+    assert Flow(text, STEPS).graph.number_of_edges() <= 7
 
 
 def test_a_limit_can_be_raised(monkeypatch):
