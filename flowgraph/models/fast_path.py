@@ -9,9 +9,9 @@ from flowgraph.collector import loading_a_library
 from flowgraph.models.base import ModelError
 from flowgraph.models.endpoint import Endpoint
 from flowgraph.models.failures import connection_error, detail_of, http_error
-from flowgraph.models.loops import off_loop
 from flowgraph.models.reply_reader import Chunk
 from flowgraph.models.request_body import Body
+from flowgraph.runtime.executors import on_thread
 
 # Any other option may mean something to litellm.
 PLAIN_FIELDS = {
@@ -58,7 +58,7 @@ async def send(body: Body, endpoint: Endpoint) -> AsyncGenerator[Iterable[Chunk]
     They are read from the raw response, because the SDK's typed chunks are most of what a stream costs.
     """
     if not _loaded:
-        await off_loop(_load)
+        await on_thread(_load)
     import aiohttp
     import httpx2
     import openai

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from flowgraph.models.base import ModelError, OnToken, Reply, Request
-from flowgraph.models.loops import after_fork
+from flowgraph.runtime.forks import after_fork
 
 _LONGEST_STOP = 30.0
 _SLOW_IMPORTS = ("torch", "transformers", "transformers.modeling_utils")  # one by one, to stop between them

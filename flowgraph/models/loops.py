@@ -1,44 +1,15 @@
-"""Work that must stay off an event loop, and things that must end with one."""
+"""Things that belong to an event loop, and must end with it."""
 
 import asyncio
 import atexit
-import os
-import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Generic
 
 from flowgraph.models.base import T
+from flowgraph.runtime.forks import after_fork, never_finalize
 
 _LONGEST_CLOSE = 2.0
-
-
-async def off_loop(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but neither the loop's end nor Ctrl-C waits for the thread."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=run, name="flowgraph-load", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
-
-
-def after_fork(forget: Callable[[], None]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=forget)
-
-
-def never_finalize(inherited: object) -> None:
-    """A forked child shares its parent's sockets and selector, so to close them, even at exit, cuts the parent off."""
-    import ctypes
-
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 class PerLoop(Generic[T]):

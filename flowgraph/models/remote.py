@@ -10,10 +10,10 @@ from flowgraph.models import fast_path, through_litellm
 from flowgraph.models.base import CHARACTERS_A_TOKEN, Model, ModelError, OnToken, Reply, Request
 from flowgraph.models.endpoint import Endpoint
 from flowgraph.models.failures import FormatRefused, scrub
-from flowgraph.models.loops import off_loop
 from flowgraph.models.prices import Prices
 from flowgraph.models.reply_reader import Chunk, ReplyReader
 from flowgraph.models.request_body import Body, build_body
+from flowgraph.runtime.executors import on_thread
 from flowgraph.runtime.secrets import secrets_in
 
 _ABOUT_FORMAT = re.compile(r"response.?format|schema|grammar|structured.output|output.format|guided", re.IGNORECASE)
@@ -65,7 +65,7 @@ class RemoteModel(Model):
         if self._endpoint.speaks_openai or through_litellm.is_loaded():
             self.check()
         else:
-            await off_loop(self.check)
+            await on_thread(self.check)
 
     async def complete(self, request: Request, on_token: OnToken | None) -> Reply:
         await self.acheck()

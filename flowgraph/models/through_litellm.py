@@ -20,9 +20,10 @@ from flowgraph.models.base import ModelError
 from flowgraph.models.endpoint import NO_KEY, Endpoint
 from flowgraph.models.failures import causes, connection_error, detail_of, http_error
 from flowgraph.models.fast_path import PLAIN_FIELDS
-from flowgraph.models.loops import after_fork, never_finalize, off_loop
 from flowgraph.models.reply_reader import Chunk
 from flowgraph.models.request_body import Body
+from flowgraph.runtime.executors import on_thread
+from flowgraph.runtime.forks import after_fork, never_finalize
 
 # litellm's own check asks these for a key, though they have other ways to sign in or need none.
 _KEY_OPTIONAL = {"azure", "azure_ai", "bedrock", "sagemaker", "vertex_ai", "ollama", "ollama_chat", "hosted_vllm"}
@@ -144,7 +145,7 @@ async def send(body: Body, endpoint: Endpoint) -> AsyncGenerator[Iterable[Chunk]
             loop.call_soon_threadsafe(arrived.put_nowait, chunk)
 
     if not is_loaded():
-        await off_loop(_load)
+        await on_thread(_load)
     call = asyncio.run_coroutine_threadsafe(_call(body, endpoint, deliver), _own_loop())
     call.add_done_callback(lambda _: deliver(None))
     try:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from flowgraph.models.base import Watcher
-from flowgraph.models.loops import after_fork
+from flowgraph.runtime.forks import after_fork
 
 Clock = Callable[[], float]
 

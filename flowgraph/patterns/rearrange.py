@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
-from contextlib import aclosing, closing
+from contextlib import ExitStack, aclosing, closing, contextmanager
 from typing import Any
 
 from flowgraph.agents.bare_answer import require_answer
@@ -124,7 +124,9 @@ class AgentRearrange(Pattern):
         return structure(self._setup().written.body)
 
     async def run_async(self, task: Any, img: Any = None, custom_tasks: Any = None, **options: Any) -> Any:
-        return self._format(await self._flow_for(custom_tasks).arun(task, **self._options(img, options, custom_tasks)))
+        flow = self._flow_for(custom_tasks)
+        with self._options(img, options, custom_tasks) as options:
+            return self._format(await flow.arun(task, **options))
 
     arun = run_async
 
@@ -153,7 +155,9 @@ class AgentRearrange(Pattern):
     ) -> list[Any]:
         shared, own = (None, img) if isinstance(img, list | tuple) else (img, None)
         options = {"concurrency": max_workers, "images_by_task": own} | options
-        results = self.to_flow().map(tasks, **self._options(shared, options))
+        flow = self.to_flow()
+        with self._options(shared, options) as options:
+            results = flow.map(tasks, **options)
         outputs: list[Any] = [None] * len(results)
         errors: dict[int, RunError] = {}
         for index, result in enumerate(results):
@@ -169,21 +173,20 @@ class AgentRearrange(Pattern):
         self, task: Any, img: Any = None, with_events: bool = False, custom_tasks: Any = None, **options: Any
     ) -> Generator[Any]:
         """`(agent_name, token)` pairs as they arrive, or with `with_events` a dict for each start, token and end."""
-        reader = StreamReader(with_events)
-        with closing(self._flow_for(custom_tasks).stream(task, **self._options(img, options, custom_tasks))) as events:
+        reader, flow = StreamReader(with_events), self._flow_for(custom_tasks)
+        with self._options(img, options, custom_tasks) as options, closing(flow.stream(task, **options)) as events:
             for event in events:
                 yield from reader.read(event)
 
     async def arun_stream(
         self, task: Any, img: Any = None, with_events: bool = False, custom_tasks: Any = None, **options: Any
     ) -> AsyncGenerator[Any]:
-        reader = StreamReader(with_events)
-        async with aclosing(
-            self._flow_for(custom_tasks).astream(task, **self._options(img, options, custom_tasks))
-        ) as events:
-            async for event in events:
-                for streamed in reader.read(event):
-                    yield streamed
+        reader, flow = StreamReader(with_events), self._flow_for(custom_tasks)
+        with self._options(img, options, custom_tasks) as options:
+            async with aclosing(flow.astream(task, **options)) as events:
+                async for event in events:
+                    for streamed in reader.read(event):
+                        yield streamed
 
     def _flow_for(self, custom_tasks: Mapping[str, Any] | None) -> Flow:
         return self._setup().build(custom_tasks) if custom_tasks else self.to_flow()
@@ -192,23 +195,25 @@ class AgentRearrange(Pattern):
     def _progress(self) -> str | None:
         return "log" if self.verbose else None
 
-    def _options(self, img: Any, given: dict[str, Any], custom_tasks: Any = None) -> dict[str, Any]:
+    @contextmanager
+    def _options(self, img: Any, given: dict[str, Any], custom_tasks: Any = None) -> Iterator[dict[str, Any]]:
+        """The options for a run within the block, for which the default store stays open."""
         options: dict[str, Any] = {"images": img, "progress": self._progress}
         if custom_tasks:
             options["origin"] = {"tasks": dict(custom_tasks)}
         if given.get("targets") and (self.max_loops > 1 or self.memory_system is not None):
             raise ValueError("targets cannot be used with max_loops or memory_system, which need the whole flow.")
-        # Inside a step, the run is a part of the outer one and is stored with that.
-        if self.autosave and "store" not in given and not enclosing_job() and self._default_store_opens():
-            options["store"] = True
-        return options | given
+        with ExitStack() as stack:
+            # Inside a step, the run is a part of the outer one and is stored with that.
+            if self.autosave and "store" not in given and not enclosing_job():
+                options["store"] = self._open_default_store(stack)
+            yield options | given
 
-    def _default_store_opens(self) -> bool:
+    def _open_default_store(self, stack: ExitStack) -> bool:
         from flowgraph.runtime.store import Store
 
         try:
-            with Store.open(True):
-                return True
+            return bool(stack.enter_context(Store.open(True)))
         except StoreError as error:
             if not self._warned:
                 self._warned = True

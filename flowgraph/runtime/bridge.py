@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from flowgraph.runtime.forks import after_fork
 from flowgraph.runtime.job import Job, current_job
 from flowgraph.runtime.outcome import Interrupt
 
@@ -152,12 +152,11 @@ def _wait_for(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop
     return values.pop()
 
 
-def _after_fork() -> None:
+def _forget_loops() -> None:
     global _lock, _shared
     _lock, _shared = threading.Lock(), None
     current_job.set(None)
     home_loop.set(None)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_forget_loops)

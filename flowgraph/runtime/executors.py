@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Mapping
@@ -16,6 +15,7 @@ from types import GeneratorType
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from flowgraph.runtime.extras import require_extra
+from flowgraph.runtime.forks import after_fork
 from flowgraph.runtime.outcome import StepError
 
 T = TypeVar("T")
@@ -139,5 +139,4 @@ def _forget_threads() -> None:
     _threads = _Threads()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+after_fork(_forget_threads)

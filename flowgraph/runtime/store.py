@@ -17,6 +17,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from flowgraph.runtime.database import checksum, connect, locks_folder, reporting, store_error
+from flowgraph.runtime.forks import after_fork
 from flowgraph.runtime.options import StorePath
 from flowgraph.runtime.outcome import StoreError
 from flowgraph.runtime.texts import Texts, sealed
@@ -242,7 +243,4 @@ class Store:
         return StoreError(f"The store {self.path} is damaged: a record is not as it was written.")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=Store._before_fork, after_in_parent=Store._after_fork, after_in_child=Store._after_fork_in_child
-    )
+after_fork(Store._after_fork_in_child, before=Store._before_fork, after_in_parent=Store._after_fork)
