@@ -30,6 +30,7 @@ PACKAGES = {
     "swarms": ["swarms"],
     "pydantic-graph": ["pydantic-graph"],
 }
+PEERS_VARIANTS = ("nested_lanes", "swarm_by_default")  # other ways for a peer to write a workload
 AGENT_PEERS = ["langgraph", "strands-agents", "swarms"]
 FUNCTION_PEERS = ["pydantic-graph", "langgraph"]
 NO_TELEMETRY = {
@@ -95,7 +96,7 @@ class Bench:
     def results(self, workload: str, peers: list[str]) -> Results:
         results: Results = {}
         for contestant in filter(self.contestants.__contains__, [US, *peers]):
-            if (contestant, workload) != (US, "nested_lanes"):  # flowgraph's lanes need no nesting
+            if contestant != US or workload not in PEERS_VARIANTS:
                 results[contestant] = self._attempt(contestant, workload)
         return results
 
@@ -216,7 +217,9 @@ def swarm(bench: Bench) -> Iterator[str]:
         return lambda cases: f"{cases[0][quantity]:,}"
 
     results = bench.results("swarm", ["strands-agents"])
-    yield line(f"swarm with 4 handoffs; limit {w.SWARM_LIMIT:.2f} s", results, faster(2))
+    by_default = bench.results("swarm_by_default", ["strands-agents"])
+    timed = results | {f"{peer} with a new client a call": cases for peer, cases in by_default.items()}
+    yield line(f"swarm with 4 handoffs; limit {w.SWARM_LIMIT:.2f} s", timed, faster(2))
     yield line("its model calls", results, at_most("5 calls", 5, lambda ours: ours[0]["calls"], "{}"), count("calls"))
     yield line("its prompt characters", results, faster(1.5, "characters"), count("characters"))
 

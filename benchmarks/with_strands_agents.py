@@ -16,8 +16,8 @@ def model(stream):
     return OpenAIModel(client=AsyncOpenAI(base_url=w.base_url(), api_key=w.API_KEY), model_id=w.MODEL, stream=stream)
 
 
-def agent(name, system_prompt, stream=False, **options):
-    return Agent(model(stream), name=name, system_prompt=system_prompt, callback_handler=None, **options)
+def agent(name, system_prompt, stream=False, own_model=None, **options):
+    return Agent(own_model or model(stream), name=name, system_prompt=system_prompt, callback_handler=None, **options)
 
 
 def text(result):
@@ -77,16 +77,23 @@ def nested_lanes():
     return lanes(nested=True)
 
 
-def swarm():
+def swarm(own_model=None):
     from strands.multiagent import Swarm
 
-    team = Swarm([agent(name, prompt, description=description) for name, description, prompt in w.MEMBERS])
+    team = Swarm(
+        [agent(name, prompt, own_model=own_model, description=description) for name, description, prompt in w.MEMBERS]
+    )
 
     async def run():
         result = await team.invoke_async(w.TASK)
         return text(result.results[result.node_history[-1].node_id].result)
 
     return run
+
+
+def swarm_by_default():
+    client_args = {"base_url": w.base_url(), "api_key": w.API_KEY}
+    return swarm(OpenAIModel(client_args=client_args, model_id=w.MODEL, stream=False))
 
 
 def first_answer():

@@ -159,6 +159,7 @@ class Workload:
 
 
 _LANES = Workload(lambda output: output == LANE_OUTPUTS, calls=sum(map(len, LANES)), rebuild=True)
+_SWARM = Workload(lambda output: output == SWARM_ANSWER, calls=None, rebuild=True)
 WORKLOADS = {
     "chain": Workload(lambda output, length: output == length, [(CHAIN_LENGTH,)]),
     "fanout": Workload(_doubled, [(2000,)]),
@@ -167,7 +168,8 @@ WORKLOADS = {
     "streams": Workload(lambda output: Counter(output) == Counter(TOKENS * STREAMS), calls=STREAMS),
     "lanes": _LANES,
     "nested_lanes": _LANES,
-    "swarm": Workload(lambda output: output == SWARM_ANSWER, calls=None, rebuild=True),
+    "swarm": _SWARM,
+    "swarm_by_default": _SWARM,
     "plan": Workload(
         lambda output, _: output == PLAN_ANSWER,
         [(seed,) for seed in PLAN_SEEDS],
