@@ -7,7 +7,7 @@ from contextlib import aclosing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from flowgraph.agents.nested import NestedFlow
+from flowgraph.agents.nested import Change, NestedFlow
 from flowgraph.agents.steps import Steps, step_table
 from flowgraph.agents.tools import FlowTool
 from flowgraph.blocks import BLOCKS
@@ -43,7 +43,8 @@ class Flow(DrawableFlow):
         self.source = source if isinstance(source, str) else format_flow(source)
         self.name = name
         self.description = description
-        self.body = compile_flow(tree, step_table(steps), BLOCKS, lambda: self.source)
+        self._steps = step_table(steps)
+        self.body = compile_flow(tree, self._steps, BLOCKS, lambda: self.source)
         self.program = Program(self.body, self.source, Result)
 
     @classmethod
@@ -80,7 +81,11 @@ class Flow(DrawableFlow):
         return explain(self.body, [warning.message for warning in self.warnings])
 
     def as_step(self) -> NestedFlow:
-        return NestedFlow(self.program, self.description)
+        return NestedFlow(self.program, self.description, self._rebuilt)
+
+    def _rebuilt(self, change: Change) -> NestedFlow:
+        steps = {name: change(step) for name, step in self._steps.items()}
+        return Flow(self.source, steps, name=self.name, description=self.description).as_step()
 
     def as_tool(self, name: str | None = None, description: str | None = None) -> FlowTool:
         """The flow as a tool for an agent. The agent's request is its task."""

@@ -78,7 +78,7 @@ class Agent(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
-        return type(self)(**{name: getattr(self, name) for name in Agent.model_fields} | _respelled(changes))
+        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | _respelled(changes))
 
     def model_copy(self, *, update: Any = None, deep: bool = False) -> Self:
         return self.replace(**update or {})  # pydantic's own would keep the step that was built for the original

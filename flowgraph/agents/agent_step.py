@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.agents.conversation import Conversation, image_parts
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompted import Parts, Prompted
-from flowgraph.agents.terms import current_terms
 from flowgraph.agents.tools import Tool, ToolSource, as_tool, by_wire_name
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
@@ -66,35 +66,28 @@ class AgentStep(Prompted):
 
     @property
     def lacks_model(self) -> bool:
-        return not (self.agent.model or self.agent.base_url or self.agent.api_key)
-
-    @property
-    def model_owner(self) -> Agent:
-        terms = current_terms.get()
-        return terms.lender if terms and self.lacks_model else self.agent
+        """Whether nothing ties it to a model or a server, so that it may be given another's."""
+        agent = self.agent
+        return not (agent.model or agent.base_url or agent.api_key or any(map(_is_credential, agent.options.items())))
 
     def model_in(self, run: Run) -> Model:
-        agent, chosen = self.model_owner, run.model
+        agent, chosen = self.agent, run.model
         if chosen is None or chosen == agent.model:
             return resolve_model(agent.model, base_url=agent.base_url, api_key=agent.api_key)
         return resolve_model(chosen, **self.endpoint_for(chosen))
 
     def endpoint_for(self, other: str | Model) -> dict[str, Any]:
         """What carries over to another model. The agent's key was given for its own server, and goes to no other."""
-        if (agent := self.model_owner).base_url and not says_where_it_runs(other):
-            return {"base_url": agent.base_url, "api_key": agent.api_key}
+        if self.agent.base_url and not says_where_it_runs(other):
+            return {"base_url": self.agent.base_url, "api_key": self.agent.api_key}
         return {}
 
     def options_in(self, run: Run) -> Mapping[str, Any]:
         """Like the key, headers and other credentials in `options` do not follow a run's `model` elsewhere."""
         options, chosen = self.agent.options, run.model
-        if not options or chosen is None or chosen == self.model_owner.model or self.endpoint_for(chosen):
+        if not options or chosen is None or chosen == self.agent.model or self.endpoint_for(chosen):
             return options
-        return {
-            name: value
-            for name, value in options.items()
-            if name not in ("extra_headers", "headers", "extra_query") and not any(secrets_in({name: value}))
-        }
+        return dict(filterfalse(_is_credential, options.items()))
 
     def prepare(self, run: Run) -> None:
         run.redaction.keys.update(secrets_in({"api_key": self.agent.api_key, **self.agent.options}))
@@ -112,3 +105,7 @@ class AgentStep(Prompted):
 
     async def run(self, job: Job) -> Any:
         return await self.converse(job, self.parts(job)).answer()
+
+
+def _is_credential(option: tuple[str, Any]) -> bool:
+    return option[0] in ("extra_headers", "headers", "extra_query") or any(secrets_in(dict([option])))

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from flowgraph.agents.model_calls import ModelCalls
 from flowgraph.agents.prompted import Parts
-from flowgraph.agents.terms import current_terms
 from flowgraph.agents.tool_calls import ToolCalls
 from flowgraph.agents.tools import Tool, ToolSource, by_wire_name
 from flowgraph.models import Message, Model, Reply, Request, ToolSpec, image_part
@@ -46,8 +45,7 @@ class Conversation:
         self._output = output
         self._tools = tools
         self._sources = sources
-        owner, retries = agent.as_step().model_owner, (current_terms.get() or agent).retries
-        self._model_calls = ModelCalls(job, model, owner.base_url, retries, agent.rate_limit or owner.rate_limit)
+        self._model_calls = ModelCalls(job, model, agent.base_url, agent.retries, agent.rate_limit)
         self.tool_calls = ToolCalls(job, tools)
         self.said: list[str] = []
         self._messages = self._opening(parts, model)

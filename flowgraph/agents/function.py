@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from flowgraph.agents.signature import UserFunction
-from flowgraph.agents.terms import current_terms
 from flowgraph.compiler.advice import input_of
 from flowgraph.compiler.graph import Node, Schema, Step
 from flowgraph.compiler.schemas import Shape
@@ -17,7 +16,7 @@ from flowgraph.models.throttle import back_off
 from flowgraph.runtime.codec import Codec
 from flowgraph.runtime.executors import drained
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import LimitError, RunError, StoreError
+from flowgraph.runtime.outcome import LimitError, StoreError
 from flowgraph.runtime.places import place_of
 from flowgraph.runtime.reading import read
 from flowgraph.runtime.values import SCALARS
@@ -99,7 +98,7 @@ class FunctionStep(Step):
                     journal.replay_inside(job.key or b"", job)
         if not job.replayed:
             context = user.context(job, place_of(job), received) if user.context_names else None
-            call = self._retrying if user.marks.retries or current_terms.get() else self._call
+            call = self._retrying if user.marks.retries else self._call
             try:
                 value = drained(await call(job, args, kwargs, context))
             except BaseException as error:
@@ -117,9 +116,9 @@ class FunctionStep(Step):
     def _call(self, job: Job, args: tuple[Any, ...], kwargs: _Named, context: _Named | None) -> Awaitable[Any]:
         copies = job.run.copies
         if args and type(args[0]) not in SCALARS:
-            args = (copies.of(args[0]),)
+            args = (copies.of(args[0], job.node, job.frame.item),)
         if kwargs:
-            kwargs = {name: copies.of(value, job.frame.item and job.node) for name, value in kwargs.items()}
+            kwargs = {name: copies.of(value, job.node, job.frame.item) for name, value in kwargs.items()}
         if context:
             kwargs = kwargs | context
             for first in self._positional[:1]:
@@ -128,15 +127,12 @@ class FunctionStep(Step):
         return self.user.call(job, args, kwargs)
 
     async def _retrying(self, job: Job, args: tuple[Any, ...], kwargs: _Named, context: _Named | None) -> Any:
-        own = self.user.marks.retries
-        for attempt in range(own or (current_terms.get() or self.user.marks).retries):
+        for attempt in range(self.user.marks.retries):
             try:
                 return await self._call(job, args, kwargs, context)
             except (LimitError, StoreError):
                 raise
             except Exception as error:
-                if isinstance(error, RunError) and not own:  # the run that it started has had its tries
-                    raise
                 job.run.redaction.note_raised(job.run, error)
                 await job.report("retry", error=job.run.redaction.describe(error))
             await job.wait(asyncio.sleep(back_off(attempt + 1)))

@@ -1,18 +1,21 @@
 """Steps that run a flow of their own."""
 
+from collections.abc import Callable
 from typing import Any
 
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompted import Prompted
 from flowgraph.compiler.compile import compile_step
 from flowgraph.compiler.graph import Body, Schema, Step
-from flowgraph.models import InvalidReply
+from flowgraph.models import InvalidReply, ModelError
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.launch import Program
 from flowgraph.runtime.options import Options
 from flowgraph.runtime.outcome import FailedInside, RunError, StepError
 from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.values import plain
+
+Change = Callable[[Step], Step]
 
 
 class NestedFlow(Step):
@@ -22,7 +25,9 @@ class NestedFlow(Step):
     takes_slot = False
     inner: Body
 
-    def __init__(self, program: Program[Any], description: str = "") -> None:
+    def __init__(self, program: Program[Any], description: str, rebuilt: Callable[[Change], "NestedFlow"]) -> None:
+        """`rebuilt` gives the same flow with a change made to each of its steps."""
+        self.rebuilt = rebuilt
         self.inner = program.body
         self.description = description
         self._program = program
@@ -47,7 +52,6 @@ class Delegate(Prompted):
     ) -> None:
         super().__init__(prompt)
         self._retries = retries
-        self._is_foreign, self._is_flow = isinstance(step, Prompted), isinstance(step, NestedFlow)
         if isinstance(step, Prompted):  # another framework's agent, which is to get that text and no more
             step = step.varied(context="input")
         self.inner = step.inner if isinstance(step, NestedFlow) else compile_step(name, step)
@@ -61,19 +65,22 @@ class Delegate(Prompted):
 
     async def run(self, job: Job) -> Any:
         text = "".join(self.parts(job))
-        # Our steps retry by themselves. An output that does not fit takes a new start, if that repeats no other effect.
-        starts_over = self._is_foreign or (self._output and not (self._is_flow and self.inner.barrier))
         asked = text
-        for _ in range(self._retries if starts_over else 0):
+        for _ in range(self._retries):
             result = await self._program.run(asked, Options(images=job.run.images))
-            if result.failure and not self._is_foreign:
-                raise FailedInside(result.failure)
+            done = [inner for inner in result.frame.walk() if inner.status == "completed"]
+            if failure := result.failure:
+                # A model's faults have had their tries, and a new start must not repeat what was paid for or done.
+                if done or isinstance(failure.exception, ModelError | RunError):
+                    raise FailedInside(failure)
+                await job.report("retry", error=str(failure))
+                continue
+            result.raise_for_status()
             try:
-                result.raise_for_status()
                 return self._checked(result.output)
-            except RunError as error:
-                await job.report("retry", error=str(error))
             except StepError as error:
+                if len(done) > 1 and self.inner.barrier:
+                    raise StepError(f"{error}. The flow is not run again, as not all its steps are pure.") from error
                 await job.report("retry", error=str(error))
                 asked = f"{text}\n\nAn earlier answer could not be used: {error}"
         return self._checked((await self._program.run_inline(job, asked, Options())).output)

@@ -57,7 +57,8 @@ class Loop(Block):
         if judge and judge.step.kind in ("agent", "approval") and self._max > 1 and judge.body is self.arms[0]:
             makers = judge.ancestors()
             agent = next((maker for maker in makers if maker.step.kind == "agent"), None)
-            if agent and not any(map(_looks_back, makers)):
+            # What follows the judge may act on its word, and steps with effects may find another world each round.
+            if agent and not (judge.children or any(maker.step.barrier or _looks_back(maker) for maker in makers)):
                 yield (
                     f"'{agent.name}' never sees what '{judge.name}' said in the round before. "
                     f"Name '{judge.name}' in its prompt or context."

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any
 
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
+from flowgraph.agents.nested import Change, NestedFlow
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompted import Parts
-from flowgraph.agents.terms import Terms
 from flowgraph.blocks.form import Form
 from flowgraph.blocks.plan_compiler import Team, compile_plan
 from flowgraph.blocks.plan_data import Plan
@@ -94,9 +95,11 @@ class PlanBlock(Step):
         self.head = head
         self.lead = lead.as_step()
         self._settings = settings
-        lender = Agent(name="worker", **_worker_model(lead, settings.worker_model_name))
-        inline, terms = lender if settings.allow_inline_agents else None, Terms(settings.max_retries, lender)
-        self.team = Team(workers, inline, settings.max_agents, terms, settings.pipeline)
+        model = _worker_model(lead, settings.worker_model_name)
+        inline = Agent(name="worker", **model) if settings.allow_inline_agents else None
+        equipped = _with_defaults(model, settings.max_retries)
+        workers = {name: equipped(step) for name, step in workers.items()}
+        self.team = Team(workers, inline, settings.max_agents, settings.max_retries, settings.pipeline)
         self._planner = (
             lead.replace(prompt=None, context=None, max_loops=1).as_step().varied(output=self._plan_output())
         )
@@ -140,13 +143,16 @@ class PlanBlock(Step):
         return Bounds.between(2, most + self.team.limit * max([1, *workers]) if most < math.inf else most)
 
     def prepare(self, run: Run) -> None:
-        inline = [self.team.inline.as_step()] if self.team.inline else []
         self.lead.prepare(run)
-        with self.team.terms.in_force():
-            for step in (*inline, *self.team.workers.values()):
+        inline = {"worker": self.team.inline.as_step()} if self.team.inline else {}
+        for name, step in (*self.team.workers.items(), *inline.items()):
+            try:
                 step.prepare(run)
                 for check in (check for body in step.bodies for check in body.checks):
                     check.step.prepare(run)
+            except Exception as error:
+                error.args = (f"for '{name}', {error}",)
+                raise
 
     async def run(self, job: Job) -> Any:
         try:
@@ -168,8 +174,7 @@ class PlanBlock(Step):
         await self._ask(job, "plan", _Lead(self._planner, prompt, check, settings.max_plan_attempts - 1))
         record: PlanRecord = job.detail
         options = Options(concurrency=settings.max_concurrent_agents)
-        with self.team.terms.in_force():
-            work = await Program(record.body, record.source, RunResult).run_inline(job, task, options, "work")
+        work = await Program(record.body, record.source, RunResult).run_inline(job, task, options, "work")
         wanted = record.plan.return_steps or [step.id for step in record.plan.phases[-1].steps]
         outputs = {name: work.outputs.get(name) for name in map(canonical, wanted)}
         return await self._ask(job, "answer", _Lead(lead, answering_prompt(task, outputs, work.failures)))
@@ -191,6 +196,23 @@ class _Lead(Step):
 
 def _sees_task_alone(lead: AgentStep, job: Job) -> bool:
     return lead.template is None and [section.kind for section in lead.sections(job)] == ["task"]
+
+
+def _with_defaults(model: dict[str, Any], retries: int) -> Change:
+    """Gives a worker, or the agents of one that is a flow, the settings that they leave open. Tools keep their own."""
+
+    @cache
+    def change(step: Step) -> Step:
+        if isinstance(step, NestedFlow):
+            return step.rebuilt(change)
+        if not isinstance(step, AgentStep):
+            return step
+        agent = step.agent
+        defaults = model | {"rate_limit": agent.rate_limit or model.get("rate_limit")} if step.lacks_model else {}
+        own_retries = "retries" in agent.model_fields_set
+        return step.varied(agent=agent.replace(**defaults, retries=agent.retries if own_retries else retries))
+
+    return change
 
 
 def _worker_model(lead: Agent, chosen: str | Model | None) -> dict[str, Any]:

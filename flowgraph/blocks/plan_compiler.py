@@ -9,7 +9,6 @@ from typing import Any
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.nested import Delegate
-from flowgraph.agents.terms import Terms
 from flowgraph.blocks.each import Each
 from flowgraph.blocks.plan_data import Plan, PlanStep
 from flowgraph.compiler import compile_flow
@@ -36,7 +35,7 @@ class Team:
     workers: Mapping[str, Step]
     inline: Agent | None  # the settings that an inline agent starts from, if those are allowed
     max_agents: int | None
-    terms: Terms
+    max_retries: int
     pipeline: bool | None
 
     @property
@@ -158,8 +157,9 @@ def _worker(step: PlanStep, agents: Mapping[str, Step], team: Team, faults: list
         faults.append(f"The step '{step.id}' names the unknown agent '{step.agent}'. {known}")
         worker = Agent(name="unknown").as_step()  # so that the step's prompt is still checked
     if not isinstance(worker, AgentStep):
-        return Delegate(canonical(step.agent), worker, step.prompt, schema, team.terms.retries)
-    return worker.agent.replace(prompt=step.prompt, context=None, output=schema or worker.agent.output).as_step()
+        return Delegate(canonical(step.agent), worker, step.prompt, schema, team.max_retries)
+    changes: dict[str, Any] = {"prompt": step.prompt, "context": None, "retries": team.max_retries}
+    return worker.agent.replace(**changes, output=schema or worker.agent.output).as_step()
 
 
 def _unit(step: PlanStep, fanned: set[str]) -> ast.Unit:

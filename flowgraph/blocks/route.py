@@ -5,7 +5,7 @@ from typing import Any
 
 from flowgraph.blocks.form import Block, Form
 from flowgraph.compiler.bounds import Bounds
-from flowgraph.compiler.graph import Body, Node
+from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.scope import Scope
 from flowgraph.compiler.sights import listed
@@ -64,7 +64,7 @@ class Route(Block):
             scope.enter(arm)
 
     def advice(self, node: Node) -> Iterator[str]:
-        if self._on and self._unmatched:
+        if self._on and self._unmatched and not _is_guarded(node, node.references[self._on.text]):
             yield f"No arm matches {listed(self._unmatched)}, which '{self._on.text}' can be. Add arms, or an else."
 
     def bounds(self, node: Node) -> Bounds:
@@ -83,3 +83,14 @@ class Route(Block):
         frame.tag = arm.title
         frame.start()
         return await frame.outcome()
+
+
+def _is_guarded(node: Node, value: Reference) -> bool:
+    """Whether a loop or an outer route may rule values out, or the failure is caught."""
+    if value.node and value.node.step.repeats:
+        return True
+    while owner := node.body.owner:
+        if node.body.caught or owner.step.kind == "route":
+            return True
+        node = owner
+    return False

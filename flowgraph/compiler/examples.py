@@ -121,6 +121,10 @@ class _Maker:
         ]
         tried += [text for text in (*schema.get("examples", ()), schema.get("default")) if isinstance(text, str)]
         pattern = schema.get("pattern", "")
+        try:
+            re.compile(pattern)
+        except re.error as error:  # pydantic takes some that Python does not
+            raise ValueError(f"No text can be made for the pattern {pattern!r}: {error}.") from None
         if not (fitting := [text for text in tried if re.search(pattern, text) and not (text and longest == 0)]):
             if self._matching:
                 return self._matching(schema)

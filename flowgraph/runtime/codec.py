@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import SchemaError
 
 from flowgraph.runtime.outcome import StoreError
 from flowgraph.runtime.values import fields_of
@@ -24,7 +25,7 @@ class Codec:
             return None
         try:
             return TypeAdapter(self.annotation)
-        except PydanticUserError:
+        except (PydanticUserError, SchemaError):
             return None  # a class that pydantic does not know: its values are refused when they come
 
     @property

@@ -6,6 +6,7 @@ run would see another value than the first did.
 
 import copy
 import dataclasses
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from heapq import nlargest
@@ -15,36 +16,39 @@ from pydantic import BaseModel
 
 from flowgraph.runtime.values import SCALARS, lists_in
 
-_LARGE = 1000  # entries, at any depth
+_DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})  # other subclasses may do anything when they are filled
+_LARGE = 200  # entries, at any depth
 _MOST_SHARED = 64
 _MOST_COMPARED = 16
+
+
+@dataclasses.dataclass(slots=True)
+class _Large:
+    original: Any  # kept, so that its id stays
+    first_item: object
+    shared: Any = None
 
 
 class Copies:
     """The copies of one run."""
 
     def __init__(self) -> None:
-        self._shared: dict[tuple[Hashable, int], tuple[Any, Any]] = {}  # the original is kept, so that its id stays
+        self._large: dict[tuple[Hashable, int], _Large] = {}
         self._handed_on: dict[int, tuple[Sequence[Any], Sequence[Any]]] = {}
 
-    def of(self, value: Any, shared_by: Hashable = None) -> Any:
-        """The items of a fan-out may all read one large value. They share a copy, or the work would be quadratic."""
+    def of(self, value: Any, step: Hashable = None, item: object = None) -> Any:
+        """A step's items may all be given one large value. They share a copy, or the work would be quadratic."""
         if type(value) in SCALARS:
             return value
-        if shared := self._shared.get((shared_by, id(value))):
-            return shared[1]
-        copier = _Copier()
-        made = copier.whole(value)
-        if shared_by and copier.entries > _LARGE:
-            self._shared[shared_by, id(value)] = value, made
-            for oldest in list(self._shared)[:-_MOST_SHARED]:
-                self._shared.pop(oldest, None)
-        return made
+        try:
+            return _Copier(self._large, step, item).copy(value)
+        except RecursionError:
+            return value
 
     def note_handed_on(self, output: Any, received: Iterable[Any]) -> None:
         """Find the lists that a function gave back unchanged. It goes by value, so that a replay finds the same."""
-        longest = nlargest(_MOST_COMPARED, lists_in(output), key=len)
-        originals = [found for value in received for found in lists_in(value)] if longest else []
+        longest = nlargest(_MOST_COMPARED, lists_in(output, _LARGE), key=len)
+        originals = [found for value in received for found in lists_in(value, _LARGE)] if longest else []
         for given_back in longest:
             for original in originals:
                 with suppress(Exception):  # the user's objects may refuse to be compared, as arrays do
@@ -57,70 +61,77 @@ class Copies:
 
 
 class _Copier:
-    """Copies data, and shares all else, such as a client. Data may hold itself, and nest too deeply for a recursion."""
+    """Copies data, which may hold itself, and shares all else, such as a client."""
 
-    def __init__(self) -> None:
-        self.entries = 0
+    def __init__(self, large: dict[tuple[Hashable, int], _Large], step: Hashable, item: object) -> None:
+        self._large, self._step, self._item = large, step, item
+        self._entries = 0
         self._made: dict[int, Any] = {}
-        self._unfinished: list[Any] = []
 
-    def whole(self, value: Any) -> Any:
-        made = self._shallow(value)
-        for holder in self._unfinished:  # grows as it goes
-            if isinstance(holder, list):
-                list.__setitem__(holder, slice(None), [*map(self._shallow, holder)])
-            elif isinstance(holder, dict):
-                dict.update(holder, {key: self._shallow(field) for key, field in dict.items(holder)})
-            else:
-                for name in _field_names(holder):
-                    with suppress(AttributeError):  # a field that is not yet set
-                        object.__setattr__(holder, name, self._shallow(getattr(holder, name)))
+    def copy(self, value: Any) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if id(value) in self._made:
+            return self._made[id(value)]
+        if self._item is None:
+            return self._anew(value)
+        key, before = (self._step, id(value)), self._entries
+        large = self._large.get(key)
+        if large and large.first_item is not self._item:
+            if large.shared is None:
+                large.shared = self._anew(value)
+            return large.shared
+        made = self._anew(value)
+        if self._entries - before > _LARGE:
+            self._large[key] = _Large(value, self._item)
+            for oldest in list(self._large)[:-_MOST_SHARED]:
+                self._large.pop(oldest, None)
         return made
 
-    def _shallow(self, value: Any) -> Any:
+    def _anew(self, value: Any) -> Any:
         kind = type(value)
-        if kind in SCALARS:
-            return value
-        if id(value) not in self._made:
-            self._made[id(value)] = value.copy() if kind is dict or kind is list else self._unusual(value)
-            self._queue(self._made[id(value)], value)
-        return self._made[id(value)]
-
-    def _unusual(self, value: Any) -> Any:
-        if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
-            self.entries += len(value)
-            return tuple.__new__(type(value), map(self._shallow, value))
-        if isinstance(value, dict | list | set) or _is_record(value):
-            with suppress(TypeError):  # a class that cannot be made again from its contents
-                return copy.copy(value)
-        return value
-
-    def _queue(self, made: Any, original: Any) -> None:
-        if made is original or isinstance(made, tuple):
-            return
-        if isinstance(made, dict | list | set):
-            self.entries += len(made)
-            parts = dict.values(made) if isinstance(made, dict) else made
-            if not (isinstance(made, set) or SCALARS.issuperset(map(type, parts))):
-                self._unfinished.append(made)
-        elif isinstance(made, BaseModel):
-            self._queue(vars(made), None)
-            self._queue(made.model_extra, None)
+        if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+            self._entries += len(value)
+            return tuple.__new__(kind, map(self.copy, value))
+        if kind is list or kind is set or kind in _DICTS:
+            made = self._made[id(value)] = value.copy()
+            self._fill(made)
+        elif _is_record(value):
+            made = self._made[id(value)] = copy.copy(value)
+            if isinstance(made, BaseModel):
+                self._fill(vars(made))
+                self._fill(made.model_extra or {})
+            else:
+                fields = {name: getattr(made, name) for name in _field_names(made) if hasattr(made, name)}
+                self._fill(fields)
+                for name, field in fields.items():
+                    object.__setattr__(made, name, field)
         else:
-            self.entries += 1
-            self._unfinished.append(made)
+            return value
+        return made
+
+    def _fill(self, made: Any) -> None:
+        """Put copies in place of the parts of a shallow copy."""
+        self._entries += len(made)
+        if isinstance(made, list) and not SCALARS.issuperset(map(type, made)):
+            made[:] = map(self.copy, made)
+        elif isinstance(made, dict) and not SCALARS.issuperset(map(type, made.values())):
+            for key, part in made.items():
+                made[key] = self.copy(part)
 
 
-def _field_names(record: Any) -> Iterable[str]:
+def _field_names(record: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(record)]
 
 
 def _is_record(value: Any) -> bool:
-    """A model or a dataclass that is only data. Hidden state, as in an ORM's row, ties an object to its identity."""
-    if isinstance(value, BaseModel):
-        names: Iterable[str] = ()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = _field_names(value)
-    else:
+    """A model or a dataclass that is only data, and that can be changed at some depth."""
+    kind = type(value)
+    if not (isinstance(value, BaseModel) or dataclasses.is_dataclass(kind)) or hasattr(kind, "__del__"):
         return False
+    with suppress(TypeError):
+        hash(value)
+        return False  # it is frozen throughout, or is known by its identity
+    # Hidden state, as in an ORM's row, also ties an object to its identity.
+    names = () if isinstance(value, BaseModel) else _field_names(value)
     return not any(name[0] == "_" and name not in names for name in getattr(value, "__dict__", ()))

@@ -17,6 +17,7 @@ class Redaction:
     def __init__(self) -> None:
         self.keys: set[str] = set()  # grows as the run meets more agents
         self._withheld: dict[str, str] = {}
+        self._keys_met = 0
 
     @cached_property
     def _ambient(self) -> list[str]:
@@ -38,6 +39,11 @@ class Redaction:
         return without_secrets(text, [*self.keys, *self._ambient])
 
     def error(self, text: str) -> str:
+        if self._withheld:  # a key that was met since would be starred in one text and not in the other
+            if self._keys_met != len(self.keys):
+                self._keys_met = len(self.keys)
+                self._withheld = {self.message(raised): stored for raised, stored in list(self._withheld.items())}
+            text = self.message(text)
         if text in self._withheld:
             return self._withheld[text]
         for withheld in sorted(filter(text.__contains__, [*self._withheld]), key=len, reverse=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 SHORTEST_KEY = 8  # a shorter one is a stand-in, such as "x" for a server that needs none
 _SECRET_NAME = re.compile(r"key|token|secret|password|credential|authorization|cookie", re.IGNORECASE)
+_NAMES_A_FIELD = re.compile(r"(?:\w*_)?(?:PARTITION|PRIMARY|FOREIGN|SORT|ROUTING|CACHE|ROW)_KEY=[A-Za-z_.]+")
 _LOOKS_SECRET = re.compile(
     r"\bsk-[\w*.-]{6,}"  # providers also echo a key with its middle starred out
     r"|(?<=://)[^\s/@]+(?=@)"
@@ -25,7 +26,8 @@ def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
 
 def ambient_secrets() -> list[str]:
     """The keys in the environment."""
-    return [secret for secret in secrets_in(dict(os.environ)) if len(secret) >= SHORTEST_KEY]
+    settings = {name: value for name, value in os.environ.items() if not _NAMES_A_FIELD.fullmatch(f"{name}={value}")}
+    return [secret for secret in secrets_in(settings) if len(secret) >= SHORTEST_KEY]
 
 
 def without_secrets(text: str, secrets: Iterable[str]) -> str:

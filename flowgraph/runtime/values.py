@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -25,14 +26,15 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def lists_in(value: Any) -> Iterator[Sequence[Any]]:
-    """The value if it is a list, or else the lists among its fields, at any depth."""
+def lists_in(value: Any, most_fields: float = math.inf) -> Iterator[Sequence[Any]]:
+    """The value if it is a list, or else the lists among its fields, at any depth, as far as `most_fields` in all."""
     pending, met = [value], set()
     for value in pending:  # grows as it goes
         if isinstance(value, list | tuple):
             yield value
-        elif id(value) not in met and (fields := fields_of(value)):
+        elif id(value) not in met and (fields := fields_of(value)) and len(fields) <= most_fields:
             met.add(id(value))
+            most_fields -= len(fields)
             pending += [field for field in fields.values() if type(field) not in SCALARS]
 
 

@@ -6,7 +6,10 @@ from itertools import pairwise
 from flowgraph import limits
 from flowgraph.syntax.errors import FlowError
 
-_QUOTE_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|["'“”„‘’#][^\n]*""")
+_QUOTES = (('"', '"'), ("'", "'"), ("“”„", '“”"'), ("‘’", "‘’'"))
+_QUOTE_OR_COMMENT = re.compile(
+    "".join(rf"[{opens}](?:[^{ends}\\\n]|\\.)*+[{ends}]|" for opens, ends in _QUOTES) + r"""["'“”„‘’#][^\n]*"""
+)
 _CONTINUED = re.compile(r"(?<=[,>→])\s++|(?<!\s)\s++(?=,|->|→)")
 _PLAIN_GROUP = re.compile(r"(?<![^,;>→\n{(])\(([^(){}>→]*+)\)")
 _END_OF_GROUP = re.compile(r"[;\n(){}=]")

@@ -20,6 +20,7 @@ from flowgraph.flow import Flow
 from flowgraph.models import InvalidReply, Request
 from flowgraph.result import Result
 from flowgraph.runtime.context import Context
+from flowgraph.runtime.copies import Copies
 from flowgraph.runtime.executors import Resources, is_async, on_thread
 from flowgraph.runtime.job import current_job
 from flowgraph.runtime.options import Options
@@ -117,7 +118,7 @@ class Player:
         else:
             try:
                 shown = reply = self._tool_call(request) or self._answer(request)
-            except ValueError as error:
+            except Exception as error:
                 advice = f"Give some: runs(..., replies={{'{request.agent}': strategy}})."
                 self._at_a_loss = ValueError(f"No reply can be made up for '{request.agent}'. {error} {advice}")
                 raise
@@ -157,7 +158,7 @@ class Player:
         # races with nothing, and the same choices give the same run.
         await asyncio.sleep(self._pick(_SECONDS) + next(self._ticks) * _TICK)
         kind, name = ("function", job.node.name) if job.node.step.kind == "function" else ("tool", name_of(function))
-        self._note(kind, name, _by_name(function, args, kwargs), job.frame.path)
+        self._note(kind, name, Copies().of(_by_name(function, args, kwargs)), job.frame.path)
         try:
             return await (function(*args, **kwargs) if is_async(function) else on_thread(function, *args, **kwargs))
         finally:

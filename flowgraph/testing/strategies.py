@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -31,7 +32,8 @@ def _matching(schema: Schema) -> st.SearchStrategy[str]:
     shortest, longest = schema.get("minLength", 0), schema.get("maxLength", math.inf)
     printable = st.characters(codec="utf-8", exclude_categories=["C"])
     texts = st.from_regex(schema["pattern"], fullmatch=True, alphabet=printable)
-    return texts.filter(lambda text: shortest <= len(text) <= longest)
+    padded = texts.map(lambda text: text.ljust(shortest, "x"))
+    return padded.filter(lambda text: len(text) <= longest and re.search(schema["pattern"], text))
 
 
 @st.composite

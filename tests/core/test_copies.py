@@ -101,10 +101,31 @@ def test_data_may_hold_itself_and_nest_deeply():
     for _ in range(5000):
         deep = {"inner": deep}
     output = Flow("same", {"same": lambda value: value}).run({"looped": looped, "deep": deep}).output
-    assert output["looped"]["self"] is output["looped"] is not looped
+    assert output["looped"]["self"] is output["looped"]
+    assert Flow("same", {"same": lambda value: value}).run(looped).output is not looped
 
 
-def test_a_large_reference_is_copied_once_for_a_fan_out():
-    task = list(range(5000))
-    copies = Flow("each(task) { which }", {"which": lambda *, task: id(task)}).run(task).output
-    assert len(set(copies)) == 1 and copies[0] != id(task)
+def test_objects_that_are_known_by_identity_keep_it():
+    @dataclass(eq=False)
+    class Vertex:
+        edges: list
+
+    @dataclass
+    class Client:
+        def __del__(self): ...
+
+    class Appending(dict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, [value])
+
+    kept = [Vertex([]), Client(), Frozen(()), Appending(a=[1])]
+    output = Flow("same", {"same": lambda value: value}).run(kept).output
+    assert output is not kept and list(map(id, output)) == list(map(id, kept))
+
+
+def test_a_large_value_that_every_item_is_given_is_not_copied_for_each():
+    table = {"rows": [{"n": n} for n in range(500)]}
+    flow = Flow("each(task) { which }", {"which": lambda item, *, task: (item["table"], task)})
+    output = flow.run([{"n": n, "table": table} for n in range(300)]).output
+    assert all(len(set(map(id, copies))) == 2 for copies in zip(*output, strict=True))  # the first item has its own
+    assert all(copied == table and copied is not table for copied, _ in output)

@@ -116,6 +116,7 @@ def test_text_past_a_limit_is_refused(text, name):
         "a, a, a, (a -> b), b, b, b",
         "a, a, a\nb -> x: b, y: b, z: b",
         "a, a, 'a'\nb -> x: b, y: b, z: b",
+        "a, a, “a”; c: a\n-> x: b, y: b, z: b",
         "(a, a, a -> b) -> (b -> a, a, a)",
         "a -> b  # ,,,,,,,,,,,,,,,,,,,,,,,, -> ,,,,",
         "'a,,,,,,,,': a -> 'b,,,,,,,,,,,,': b",

@@ -99,6 +99,7 @@ def test_mistaken_arguments_are_refused():
 
 class Order(BaseModel):
     id: str = Field(pattern=r"^A-\d{4}$")
+    link: str = Field(pattern="^https://", min_length=12)
     count: int
 
     @field_validator("count")
@@ -133,6 +134,14 @@ def test_an_invariant_does_not_pass_because_no_reply_could_be_made_up(text):
 
     with pytest.raises(ValueError, match=r"(?s)No reply can be made up for 'clerk'.*replies="):
         nothing_is_published()
+
+
+def test_a_pattern_that_python_cannot_read_is_an_error_too():
+    class Code(BaseModel):
+        code: str = Field(pattern=r"^\p{Lu}{2}$")
+
+    with pytest.raises(ValueError, match="No reply can be made up"):
+        smallest(runs(Flow("clerk", agents("clerk", output=Code))), lambda run: False)
 
 
 def test_each_run_gets_new_deps_which_are_never_shown():

@@ -7,6 +7,7 @@ import pytest
 from flowgraph import Agent, Flow, ModelError, PhasedFanOutWorkflow, PhasedFanOutWorkflowError
 from flowgraph.testing import ScriptedModel, call_tool, http_status, virtual_time
 from helpers import Gauge, agents, schema
+from provider import Provider
 
 
 def plan_of(*phases, **more):
@@ -201,19 +202,40 @@ def test_a_worker_that_is_a_flow_repeats_only_the_step_that_failed(status, tries
     assert (len(mails), len(model.prompts("draft")), len(model.prompts("log"))) == (1, 1, tries)
 
 
-def test_a_function_in_a_worker_is_tried_again_by_itself():
+def test_a_flow_starts_over_if_nothing_had_finished():
     failures = [OSError("busy")]
 
-    def save(text):
+    def fetch(text):
         if failures:
             raise failures.pop()
         return text
 
     model = ScriptedModel({"lead": [plan_of({"id": "s"}), "answer"]})
-    inner = Flow("draft -> save", [*agents("draft"), save], name="w")
-    with virtual_time():
-        assert PhasedFanOutWorkflow(model_name=model, agents=[inner]).run("t") == "answer"
+    inner = Flow("fetch -> draft", [fetch, *agents("draft")], name="w")
+    assert PhasedFanOutWorkflow(model_name=model, agents=[inner]).run("t") == "answer"
     assert (failures, len(model.prompts("draft"))) == ([], 1)
+
+
+def test_a_plans_model_and_retries_reach_no_tool_and_override_no_setting(monkeypatch):
+    charges = []
+
+    def charge(request):
+        charges.append(request)
+        raise OSError
+
+    def mask(text: str):
+        return Agent(name="masker").run(text)
+
+    calls = call_tool("mask", text="t") + call_tool("pay", request="r")
+    model = ScriptedModel({"lead": [plan_of({"id": "s"}), "answer"], "a": [http_status(500), calls, "done"]})
+    steps = [
+        Agent(name="a", retries=1, tools=[mask, Flow("charge", [charge], name="pay")]),
+        Agent(name="private", options={"extra_headers": {"X-Key": "k"}}),
+    ]
+    with Provider("fine") as default:
+        monkeypatch.setenv("FLOWGRAPH_MODEL", default.model)
+        PhasedFanOutWorkflow(model, agents=[Flow("a -> private", steps, name="w")], max_retries=0).run("t")
+    assert ({request.agent for request in model.requests}, len(default.requests), charges) == ({"lead", "a"}, 2, ["r"])
 
 
 def test_a_flow_with_no_effects_is_told_why_its_output_did_not_fit():

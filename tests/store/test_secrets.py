@@ -128,3 +128,20 @@ def test_a_key_in_the_users_own_exception_reaches_no_event_or_error(where, monke
         errors.extend(event.error for event in Flow("a -> fail", [agent, step(fail, retries=1)]).stream("T"))
     assert [error for error in errors if error] == ["ValueError: refused: ***"] * 3
     assert SECRET not in str(raised.value.result.to_dict())
+
+
+def test_deps_stay_out_when_a_key_in_the_same_error_is_met_later(stored):
+    key = "a-key-met-later"
+
+    def fail(context: Context):
+        raise ValueError(f"{context.deps} with {key}")
+
+    def outer():
+        try:
+            Flow("fail", [fail]).run(deps=SECRET)
+        finally:
+            Agent(name="a", model=ScriptedModel(), api_key=key).run("t")
+
+    with pytest.raises(RunError):
+        Flow("outer", [outer]).run(**stored)
+    assert SECRET not in everything_in(stored["store"])
