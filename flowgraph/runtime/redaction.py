@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.runtime.outcome import LimitError, StoreError, describe
-from flowgraph.runtime.secrets import SHORTEST_KEY, ambient_secrets, without_secrets
+from flowgraph.runtime.secrets import SHORTEST_KEY, without_secrets
 
 if TYPE_CHECKING:
     from flowgraph.runtime.run import Run
 
 
 class Redaction:
-    def __init__(self) -> None:
+    def __init__(self, read_environment: Callable[[], list[str]]) -> None:
+        self._read_environment = read_environment
         self.keys: set[str] = set()  # grows as the run meets more agents
         self._withheld: dict[str, str] = {}
         self._keys_met = 0
 
     @cached_property
     def _ambient(self) -> list[str]:
-        return ambient_secrets()
+        return self._read_environment()
 
     def note_raised(self, run: Run, error: BaseException) -> None:
         """A user's code raised this. Its text may hold any part of `deps` in any form, so only its type is stored."""

@@ -6,9 +6,10 @@ import asyncio
 import contextvars
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from flowgraph import limits
@@ -22,6 +23,7 @@ from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import DEFAULT_CONCURRENCY, Options
 from flowgraph.runtime.outcome import Failure, Interrupt, LimitError, StoreError
 from flowgraph.runtime.redaction import Redaction
+from flowgraph.runtime.secrets import ambient_secrets
 from flowgraph.runtime.slots import Slots
 from flowgraph.runtime.usage import Usage
 
@@ -43,7 +45,8 @@ class Shared:
     slots: Slots
     budget: Budget | None
     held: Held
-    batch: str | None = None
+    batch: str | None
+    ambient_secrets: Callable[[], list[str]]  # read once for all the tasks
 
     @classmethod
     def of(cls, options: Options, parent: Job | None, batch: str | None = None) -> Shared:
@@ -56,7 +59,8 @@ class Shared:
             slots = Slots(options.concurrency, parent.slots) if options.concurrency else parent.slots
         limited = options.max_calls is not None or options.max_cost is not None
         held = parent.run.held if parent and parent.run.loop is asyncio.get_running_loop() else Held()
-        return cls(slots, Budget(options.max_calls, options.max_cost) if limited else None, held, batch)
+        budget = Budget(options.max_calls, options.max_cost) if limited else None
+        return cls(slots, budget, held, batch, cache(ambient_secrets) if batch else ambient_secrets)
 
 
 class Run:
@@ -98,7 +102,7 @@ class Run:
         self.nodes = 0
         self.exits = AsyncExitStack()  # what the run holds open, such as its store
         self.loaded_images: dict[Any, Any] = {}
-        self.redaction: Redaction = outer.redaction if outer else Redaction()
+        self.redaction: Redaction = outer.redaction if outer else Redaction(shared.ambient_secrets)
         self.texts: dict[str, str] = outer.texts if outer else {}  # so that prompts share the parts they repeat
         self.copies: Copies = outer.copies if outer else Copies()
         self.step_timeout: float | None = self._setting("step_timeout")
