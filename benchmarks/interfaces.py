@@ -65,6 +65,9 @@ REVIEW = {"approved": True, "notes": ["fine"] * 5}
 row("`run` of one async function, a run", 100)(lambda n: partial(each_in_turn, Flow("same", [same]).run, n))
 row("`map` of one async function, a task", 500)(lambda n: partial(Flow("same", [same]).map, range(n)))
 row("sync function, an item", 500)(lambda n: fan_out("len", [len], n))
+row("a function's copy of its input, a row of five fields", 10_000)(
+    lambda n: partial(Flow("same", [same]).run, [dict.fromkeys("abcde", number) for number in range(n)])
+)
 row("`route`, an item", 500)(lambda n: fan_out("route(item) { x => pass; else => same }", [same], n))
 row("`try`, an item", 500)(lambda n: fan_out("try { same } else { pass }", [same], n))
 row("`loop`, a round", 500)(lambda n: Flow(f"loop(max={n}) {{ same }}", [same]).run)
