@@ -68,9 +68,11 @@ class Delegate(Prompted):
         asked = text
         for _ in range(self._retries):
             result = await self._program.run(asked, Options(images=job.run.images))
-            done = [inner for inner in result.frame.walk() if inner.status == "completed"]
+            jobs = list(result.frame.walk())
+            logged = {entry["type"] for inner in jobs for entry in inner.log}
             if failure := result.failure:
                 # A model's faults have had their tries, and a new start must not repeat what was paid for or done.
+                done = "reply" in logged or any(inner.status == "completed" for inner in jobs)
                 if done or isinstance(failure.exception, ModelError | RunError):
                     raise FailedInside(failure)
                 await job.report("retry", error=str(failure))
@@ -79,7 +81,7 @@ class Delegate(Prompted):
             try:
                 return self._checked(result.output)
             except StepError as error:
-                if len(done) > 1 and self.inner.barrier:
+                if self.inner.barrier and (len(jobs) > 1 or "tool_call" in logged):
                     raise StepError(f"{error}. The flow is not run again, as not all its steps are pure.") from error
                 await job.report("retry", error=str(error))
                 asked = f"{text}\n\nAn earlier answer could not be used: {error}"

@@ -202,6 +202,21 @@ def test_a_worker_that_is_a_flow_repeats_only_the_step_that_failed(status, tries
     assert (len(mails), len(model.prompts("draft")), len(model.prompts("log"))) == (1, 1, tries)
 
 
+@pytest.mark.parametrize(("then", "says"), [(call_tool("mail"), "max_turns"), ("prose", "not run again")])
+def test_a_flow_whose_agent_has_used_a_tool_does_not_start_over(then, says):
+    mails = []
+
+    def mail():
+        mails.append("sent")
+
+    plan = plan_of({"id": "s", "output_schema": schema(ok=bool)})
+    model = ScriptedModel({"lead": [plan], "a": lambda r: then if len(r.messages) > 1 else call_tool("mail")})
+    inner = Flow("a", [Agent(name="a", tools=[mail], max_turns=2)], name="w")
+    with pytest.raises(PhasedFanOutWorkflowError, match=says):
+        PhasedFanOutWorkflow(model, agents=[inner]).run("t")
+    assert mails == ["sent"]
+
+
 def test_a_flow_starts_over_if_nothing_had_finished():
     failures = [OSError("busy")]
 
