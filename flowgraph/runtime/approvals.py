@@ -48,6 +48,10 @@ class Pending:
     path: tuple[int, ...] = ()
     item: Any = None
 
+    def __lt__(self, other: Pending) -> bool:
+        """By place, whichever was reached first."""
+        return (self.path, self.step) < (other.path, other.step)
+
     def to_dict(self) -> dict[str, Any]:
         return {name: plain(getattr(self, name)) for name in ("id", "step", "input", "tool", "path", "item")}
 
@@ -79,7 +83,7 @@ def _history(job: Job, journal: Journal) -> list[str]:
 
 
 def pending_in(store: Store, run: StoredRun) -> list[Pending]:
-    return [request for request, _ in _requests(store, run, "pending")]
+    return sorted(request for request, _ in _requests(store, run, "pending"))
 
 
 def _requests(store: Store, run: StoredRun, where: str) -> list[tuple[Pending, str | None]]:

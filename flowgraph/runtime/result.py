@@ -57,7 +57,7 @@ class RunResult:
         self.output: Any = root.output if root.status == "completed" else None
         self.failures = sorted(run.caught, key=lambda failure: (failure.path, failure.step))
         self.failures += [self.failure] if self.failure else []
-        self.pending = sorted(run.pending.values(), key=lambda request: (request.path, request.step))
+        self.pending = sorted(run.pending.values())
 
     @cached_property
     def outputs(self) -> dict[str, Any]:

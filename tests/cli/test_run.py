@@ -7,6 +7,7 @@ import shlex
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -248,9 +249,11 @@ SIGNING = "flow: each(task) { a -> ok }\nagents: {a: {prompt: 'draft {item}'}}\n
 
 
 def test_ctrl_c_at_a_question_keeps_the_answers_before_it(cli, write, server, spawn):
+    server.script = [lambda seen: Answer(seen.prompt, delay=0.2 * ("y" in seen.prompt))]
     terminal = Terminal(spawn, "run", write("w.yaml", SIGNING), '["x", "y", "z"]', "--format", "json", "--run-id", "r")
     terminal.reply("Approve?", "y")
     terminal.reply('ok[1], for "y", waits', "l")
+    time.sleep(0.3)  # Python misses a signal that comes in the instant before a read
     terminal.process.send_signal(signal.SIGINT)
     assert terminal.finish()[0] == 130
     assert [request["item"] for request in cli("show", "r", "--json").json["pending"]] == ["y", "z"]
