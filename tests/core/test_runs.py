@@ -134,7 +134,8 @@ def test_a_steps_clock_stands_still_while_it_waits_for_a_slot():
     async def calls(value):
         return (await inner.arun(value)).output
 
-    assert Flow("each(30) { calls }", [calls]).run(concurrency=1, step_timeout=1).output == list(range(30))
+    with virtual_time():
+        assert Flow("each(30) { calls }", [calls]).run(concurrency=1, step_timeout=1).output == list(range(30))
 
 
 def test_a_function_that_is_left_behind_starts_nothing_new():
@@ -147,10 +148,11 @@ def test_a_function_that_is_left_behind_starts_nothing_new():
         finally:
             done.set()
 
-    with pytest.raises(RunError):
-        Flow("late", [late]).run(timeout=0.2)
-    go.set()
-    assert done.wait(10)
+    with virtual_time():
+        with pytest.raises(RunError):
+            Flow("late", [late]).run(timeout=0.2)
+        go.set()
+        assert done.wait(10)
     assert model.requests == []
 
 

@@ -14,7 +14,7 @@ from flowgraph import Flow, RunError
 from flowgraph.render.progress import showing_progress
 from flowgraph.render.text import one_line, printable
 from flowgraph.runtime.options import Options
-from flowgraph.testing import ScriptedModel
+from flowgraph.testing import ScriptedModel, virtual_time
 from helpers import agents
 
 
@@ -63,7 +63,7 @@ def test_it_lets_go_of_the_runs_that_have_ended():
 
 
 def test_a_cancelled_step_is_not_left_running(capsys):
-    with pytest.raises(RunError):
+    with virtual_time(), pytest.raises(RunError):
         Flow("a", agents("a")).run("task", model=ScriptedModel(latency=600), timeout=0.2, progress=True)
     assert capsys.readouterr().err.splitlines()[-1].startswith("0 steps done · 1 cancelled")
 
@@ -92,7 +92,7 @@ class Terminal:
     """A program whose standard error is a pseudo-terminal, and the screen that a person would see."""
 
     def __init__(self, program, term="xterm"):
-        prelude = "from flowgraph import *; from flowgraph.testing import ScriptedModel\n"
+        prelude = "from flowgraph import *; from flowgraph.testing import ScriptedModel, virtual_time\n"
         self._reader, writer = pytest.importorskip("pty").openpty()
         pytest.importorskip("termios").tcsetwinsize(writer, (30, 100))
         self._screen = pyte.Screen(100, 30)
