@@ -74,7 +74,7 @@ def overview(store: Store, name: str) -> dict[str, Any]:
         "updated": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(max(run.updated for run in runs))),
         "flow": first.flow,
         "file": origin and origin["file"],
-        "usage": sum((run.usage for run in paid_for), Usage()).to_dict(),
+        "usage": sum(map(store.usage, paid_for), Usage()).to_dict(),
     }
     if not batch:
         return described | {"task": first.task}
@@ -126,7 +126,8 @@ def details(store: Store, name: str, *, in_full: bool = False) -> dict[str, Any]
     runs, described = find_runs(store, name), overview(store, name)
     pending = [request.to_dict() | {"run_id": run.id} for run in runs for request in pending_in(store, run)]
     if "tasks" not in described:
-        return runs[0].summary | described | {"pending": pending} | ({"trace": store.trace(runs[0])} if in_full else {})
+        current = {"total_usage": described["usage"], "pending": pending}  # the summary's are as of its last ending
+        return runs[0].summary | described | current | ({"trace": store.trace(runs[0])} if in_full else {})
     members = [
         {"run_id": run.id, "status": _status(store, run), "task": run.task}
         | {part: run.summary.get(part) for part in ("output", "error")}

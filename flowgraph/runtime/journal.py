@@ -44,7 +44,7 @@ class Journal:
         self._changed = False
         self._task_text, self.task = _as_json(task)
         self._known = known = next(iter(store.runs("id = ?", run_id)), None)
-        self._spent_before = known.usage if known else Usage()
+        self._spent_before = store.usage(known) if known else Usage()
         if known:
             if json.dumps(known.task, sort_keys=True) != json.dumps(self.task, sort_keys=True):
                 raise StoreError(
@@ -52,7 +52,9 @@ class Journal:
                 )
             self.number, self.task, self.batch = known.number, known.task, known.batch
             self.texts = Texts(store, self.number)
-            self._load()
+            for key, kind, packed in store.records(known):
+                self.texts.check(packed)
+                self._records[key] = (kind, packed)
 
     def begin(self, flow: str, settings: dict[str, Any], withheld: list[str], batch: str | None) -> None:
         """Mark the run as running. `withheld` names the options that it has and that cannot be stored."""
@@ -73,14 +75,6 @@ class Journal:
             self.batch, self.texts = batch, Texts(store, self.number)
             task = sealed(self.texts.pack(self._task_text))
             store.execute("UPDATE runs SET task = ? WHERE number = ?", task, self.number)
-
-    def _load(self) -> None:
-        query = "SELECT key, kind, value, checksum FROM records WHERE run = ?"
-        for key, kind, packed, written in self.store.execute(query, self.number):
-            if checksum(key, kind, packed) != written:
-                raise self.store.damaged()
-            self.texts.check(packed)
-            self._records[key] = (kind, packed)
 
     def require_deps(self, job: Job) -> None:
         """For a call that takes `Context`. Without this its failure could be stored for good."""

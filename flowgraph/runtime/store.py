@@ -56,12 +56,6 @@ class StoredRun:
     withheld: list[str]  # options that the run had and that cannot be stored
     summary: dict[str, Any]
 
-    @property
-    def usage(self) -> Usage:
-        """Over all the calls that worked on it."""
-        counts = self.summary.get("total_usage")
-        return Usage.from_dict(counts) if counts else Usage()
-
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The options to carry the run on with."""
         # Without them, steps would quietly run again, on another model. `deps` is missed only by a step that asks.
@@ -182,18 +176,23 @@ class Store:
     def _stored_run(self, row: Any) -> StoredRun:
         texts = Texts(self, row[0])
         fields: list[Any] = [*row[:6], *({} if text is None else texts.loads(self.unsealed(text)) for text in row[6:])]
-        run = StoredRun(*fields)
-        if run.status == "running":
-            run.summary["total_usage"] = self._with_unreported(run, texts).to_dict()
-        return run
+        return StoredRun(*fields)
 
-    def _with_unreported(self, run: StoredRun, texts: Texts) -> Usage:
-        """A run that is live or was killed has made calls since its last ending, of which the stored turns tell."""
-        reported = run.usage
-        rows = self.execute("SELECT key, value, checksum FROM records WHERE run = ? AND kind = 'turn'", run.number)
-        if any(checksum(key, "turn", packed) != written for key, packed, written in rows):
-            raise self.damaged()
-        turns = (texts.loads(packed) for _, packed, _ in rows)
+    def records(self, run: StoredRun, kind: str | None = None) -> Iterator[tuple[bytes, str, str]]:
+        """The key, kind and packed text of each, checked."""
+        query = "SELECT key, kind, value, checksum FROM records WHERE run = ? AND kind = coalesce(?, kind)"
+        for key, its_kind, packed, written in self.execute(query, run.number, kind):
+            if checksum(key, its_kind, packed) != written:
+                raise self.damaged()
+            yield key, its_kind, packed
+
+    def usage(self, run: StoredRun) -> Usage:
+        """Over all attempts. One that is live or was killed has no ending, and its stored turns tell what it spent."""
+        counts, texts = run.summary.get("total_usage"), Texts(self, run.number)
+        reported = Usage.from_dict(counts) if counts else Usage()
+        if run.status != "running":
+            return reported
+        turns = (texts.loads(packed) for _, _, packed in self.records(run, "turn"))
         return sum((Usage.from_dict(t["usage"]) for t in turns if t["calls_before"] >= reported.calls), reported)
 
     def run(self, run_id: str) -> StoredRun:
