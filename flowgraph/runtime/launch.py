@@ -80,17 +80,17 @@ class Program(Generic[R]):
                 try:
                     results[index] = await self._run(task, own, job, shared, listeners, raise_interrupts=False)
                 except SetupError as error:
-                    if own.images is options.images:
+                    if not images_by_task:
                         raise
-                    self._prepare(
-                        trial := self._trial(options, job), _needed(trial)
-                    )  # what is wrong for every task is raised
                     results[index] = cast(R, error.result)
                 if on_result:
                     on_result(index, results[index])
                 await asyncio.sleep(0)  # a task that is refused at once must not hold up the loop
 
         async def work_all(job: Job | None) -> None:
+            if images_by_task:  # what is wrong for every task is raised here, and a task's own image fails it alone
+                trial = self._trial(options, job)
+                self._prepare(trial, _needed(trial))
             shared = Shared.of(options, job, batch)
             async with shared.held, AsyncExitStack() as stack:
                 if options.store:
