@@ -267,7 +267,7 @@ class _Builder:
 
     def _with_model(self, found: Any) -> Any:
         """An agent from Python that names no model takes the file's."""
-        if isinstance(found, Agent) and found.as_step().lacks_model:
+        if isinstance(found, Agent) and not (found.model or found.base_url or found.api_key):
             return found.replace(**self._completed({"rate_limit": found.rate_limit} if found.rate_limit else {}))
         return found
 

@@ -402,3 +402,10 @@ def test_a_full_disk_under_the_answer_is_no_traceback(write, spawn):
     with open("/dev/full", "w") as full:
         process = spawn("run", write("w.yaml", "flow: pass"), "T", "-q", stdout=full)
         assert process.communicate()[1] == "Cannot write the output: No space left on device.\n"
+
+
+def test_an_agent_from_python_with_headers_takes_the_files_model(cli, write, server):
+    write("team.py", "from flowgraph import Agent\na = Agent(name='a', options={'extra_headers': {'X-Team': 'red'}})")
+    with Provider("from the file's") as named:
+        ran = cli("run", write("w.yaml", f"flow: a\nmodel: {named.model}\nsteps: {{a: 'team:a'}}"), "T")
+    assert (ran.out, named.requests[0].headers["x-team"], server.requests) == ("from the file's\n", "red", [])
