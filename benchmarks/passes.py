@@ -12,7 +12,7 @@ import sys
 from unittest import mock
 
 from flowgraph import Agent, Flow
-from flowgraph.compiler import optimize
+from flowgraph.compiler.passes import optimize
 from flowgraph.testing import ScriptedModel, random_flow, run_in_virtual_time
 from flowgraph.testing.random_flows import BLOCKS
 

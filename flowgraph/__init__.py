@@ -2,21 +2,23 @@
 
 from flowgraph import limits
 from flowgraph.agents.agent import Agent
-from flowgraph.agents.approval import Approval
-from flowgraph.agents.foreign import PerCall
-from flowgraph.agents.marks import step, tool
-from flowgraph.agents.mcp_client import MCPServer
 from flowgraph.agents.tools import ToolError
+from flowgraph.common.errors import LimitError, StoreError
+from flowgraph.common.usage import Usage
+from flowgraph.durable.approvals import Pending, Reject
 from flowgraph.flow import Flow
-from flowgraph.mcp_server import serve_mcp
+from flowgraph.integrations.frameworks import PerCall
+from flowgraph.integrations.mcp.client import MCPServer
+from flowgraph.integrations.mcp.server import serve_mcp
 from flowgraph.models import Model, ModelError, RateLimit
 from flowgraph.patterns import AgentRearrange, BatchError, PhasedFanOutWorkflow, PhasedFanOutWorkflowError, Swarm
 from flowgraph.result import Result
-from flowgraph.runtime.approvals import Pending, Reject
-from flowgraph.runtime.context import Context
+from flowgraph.runs.result import RunError, SetupError
 from flowgraph.runtime.events import Event
-from flowgraph.runtime.outcome import Failure, LimitError, RunError, SetupError, StoreError
-from flowgraph.runtime.usage import Usage
+from flowgraph.runtime.outcome import Failure
+from flowgraph.steps.approval import Approval
+from flowgraph.steps.context import Context
+from flowgraph.steps.marks import step, tool
 from flowgraph.syntax import FlowError
 
 __version__ = "0.1.0"

@@ -7,22 +7,22 @@ from contextlib import aclosing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from flowgraph.agents.nested import Change, NestedFlow
-from flowgraph.agents.steps import Steps, step_table
 from flowgraph.agents.tools import FlowTool
 from flowgraph.blocks import BLOCKS
 from flowgraph.compiler import compile_flow
-from flowgraph.compiler.advice import advice
 from flowgraph.compiler.bounds import Bounds
-from flowgraph.compiler.explain import explain
+from flowgraph.compiler.explain.advice import advice
+from flowgraph.compiler.explain.report import explain
 from flowgraph.compiler.graph import Body
 from flowgraph.render.drawable import DrawableFlow
 from flowgraph.render.progress import showing_progress
 from flowgraph.result import Result
+from flowgraph.runs.launch import Program
 from flowgraph.runtime.bridge import iterate_sync, run_sync
 from flowgraph.runtime.events import Event, Listener, batches
-from flowgraph.runtime.launch import Program
 from flowgraph.runtime.options import Options, StorePath
+from flowgraph.steps.nested import Change, NestedFlow
+from flowgraph.steps.table import Steps, step_table
 from flowgraph.syntax import FlowError, Problems, ast, format_flow, parse
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class Flow(DrawableFlow):
     async def aresume(
         self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any
     ) -> Result:
-        from flowgraph.runtime.store import Store
+        from flowgraph.store.store import Store
 
         with Store.open(store, create=False) as opened:
             stored = opened.run(run_id)

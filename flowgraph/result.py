@@ -1,7 +1,7 @@
 """A run's result, with the ways to see it."""
 
 from flowgraph.render.drawable import DrawableRun
-from flowgraph.runtime.result import RunResult
+from flowgraph.runs.result import RunResult
 
 
 class Result(RunResult, DrawableRun):

@@ -14,10 +14,10 @@ from flowgraph.agents.output import complaints
 from flowgraph.agents.tools import FlowTool
 from flowgraph.compiler.compile import compile_step
 from flowgraph.models import Model, RateLimit
+from flowgraph.runs.launch import Program
+from flowgraph.runs.result import RunResult
 from flowgraph.runtime.bridge import run_sync
-from flowgraph.runtime.launch import Program
 from flowgraph.runtime.options import Options
-from flowgraph.runtime.result import RunResult
 from flowgraph.syntax import did_you_mean, nearest
 
 SPELLINGS = {"agent_name": "name", "agent_description": "description", "model_name": "model"}

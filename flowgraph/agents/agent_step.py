@@ -11,14 +11,14 @@ from flowgraph.agents.conversation import Conversation, image_parts
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompted import Parts, Prompted
 from flowgraph.agents.tools import Tool, ToolSource, as_tool, by_wire_name
+from flowgraph.common.secrets import secrets_in
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
 from flowgraph.models import Model, ModelError, resolve_model
 from flowgraph.models.resolve import says_where_it_runs
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.run import Run
-from flowgraph.runtime.secrets import secrets_in
-from flowgraph.runtime.values import digest
+from flowgraph.values.digests import digest
 
 if TYPE_CHECKING:
     from flowgraph.agents.agent import Agent

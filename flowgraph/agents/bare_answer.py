@@ -1,7 +1,6 @@
 """For agents and patterns, which return a bare answer and so cannot say that the run is paused or was refused."""
 
-from flowgraph.runtime.outcome import RunError
-from flowgraph.runtime.result import RunResult
+from flowgraph.runs.result import RunError, RunResult
 
 
 def require_answer(result: RunResult, resume: str = "resume") -> None:

@@ -9,9 +9,9 @@ from flowgraph.agents.model_calls import ModelCalls
 from flowgraph.agents.prompted import Parts
 from flowgraph.agents.tool_calls import ToolCalls
 from flowgraph.agents.tools import Tool, ToolSource, by_wire_name
+from flowgraph.common.errors import StepError
 from flowgraph.models import Message, Model, Reply, Request, ToolSpec, image_part
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import StepError
 from flowgraph.runtime.run import Run
 
 if TYPE_CHECKING:

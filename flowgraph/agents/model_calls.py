@@ -3,14 +3,14 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from flowgraph.agents.call_spans import traced_reply
+from flowgraph.common.usage import Usage
+from flowgraph.durable.places import place_of
+from flowgraph.integrations.otel.calls import traced_reply
 from flowgraph.models import InvalidReply, Model, ModelError, OnToken, RateLimit, Reply, Request, call_model
-from flowgraph.models.local import LocalModel
+from flowgraph.models.local.model import LocalModel
 from flowgraph.runtime.executors import Host, WorkerLost
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.places import place_of
-from flowgraph.runtime.usage import Usage
-from flowgraph.runtime.values import digest
+from flowgraph.values.digests import digest
 
 T = TypeVar("T")
 _UNANSWERED = Usage(calls=1)

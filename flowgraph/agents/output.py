@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from flowgraph.compiler.graph import Schema
 from flowgraph.models import InvalidReply, check_schema, read_json, schema_errors
-from flowgraph.runtime.codec import Codec
+from flowgraph.values.codec import Codec
 
 
 def complaints(error: ValidationError) -> list[str]:

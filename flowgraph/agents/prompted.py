@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from flowgraph.agents.template import Placeholder, split_template
+from flowgraph.agents.view import Section, visible
 from flowgraph.compiler.graph import Node, Step
 from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import One, read, value_of
-from flowgraph.runtime.values import to_json, to_text
-from flowgraph.runtime.view import Section, visible
 from flowgraph.syntax.names import canonical
+from flowgraph.values.text import to_json, to_text
 
 Parts = list[str]  # a prompt in pieces, so that the pieces it shares with other prompts are kept once
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowgraph.agents.tools import Tool, ToolError
+from flowgraph.common.errors import LimitError, StoreError
+from flowgraph.durable.approvals import ask
+from flowgraph.durable.places import place_of
 from flowgraph.models import ToolCall
-from flowgraph.runtime.approvals import ask
+from flowgraph.runs.launch import tool_call_key
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.launch import tool_call_key
-from flowgraph.runtime.outcome import LimitError, StoreError
-from flowgraph.runtime.places import place_of
-from flowgraph.runtime.values import digest, to_text
+from flowgraph.values.digests import digest
+from flowgraph.values.text import to_text
 
 
 @dataclass(slots=True)

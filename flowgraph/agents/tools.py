@@ -12,17 +12,17 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from flowgraph.agents.approval import require_store
-from flowgraph.agents.call_spans import traced_tool_call
 from flowgraph.agents.output import complaints
-from flowgraph.agents.signature import UserFunction
 from flowgraph.compiler.graph import Schema
+from flowgraph.integrations.otel.calls import traced_tool_call
+from flowgraph.runs.launch import Program
 from flowgraph.runtime.executors import is_async, on_thread
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.launch import Program
 from flowgraph.runtime.options import Options
 from flowgraph.runtime.run import Run
-from flowgraph.runtime.values import digest
+from flowgraph.steps.approval import require_store
+from flowgraph.steps.signature import UserFunction
+from flowgraph.values.digests import digest
 
 
 class ToolError(Exception):
@@ -192,7 +192,7 @@ def as_tool(thing: Any) -> Tool:
         return thing
     if hasattr(type(thing), "as_tool") and isinstance(tool := thing.as_tool(), Tool):
         return tool
-    from flowgraph.agents.foreign import foreign_tool  # which builds on this module
+    from flowgraph.integrations.frameworks import foreign_tool  # which builds on this module
 
     if foreign := foreign_tool(thing):
         return foreign

@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 
 from flowgraph import limits
 from flowgraph.blocks.form import Block, Form
-from flowgraph.collector import without_collection
+from flowgraph.common.collector import without_collection
+from flowgraph.common.errors import LimitError, StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.schemas import Shape
 from flowgraph.compiler.scope import Scope
+from flowgraph.durable.places import frame_place
 from flowgraph.runtime.frame import Frame, raise_unless_completed
 from flowgraph.runtime.items import Item, Rows
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import Interrupt, LimitError, StepError
-from flowgraph.runtime.places import frame_place
+from flowgraph.runtime.outcome import Interrupt
 from flowgraph.runtime.reading import Found, Many, find, origins_of, value_of
-from flowgraph.runtime.values import brief
 from flowgraph.syntax import ast
+from flowgraph.values.text import brief
 
 
 class _Lot(NamedTuple):

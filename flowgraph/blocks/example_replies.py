@@ -5,7 +5,7 @@ from typing import Any
 
 from flowgraph.compiler.examples import Choose, Matching, example_of, plainest
 from flowgraph.models import Request
-from flowgraph.runtime.values import to_json
+from flowgraph.values.text import to_json
 
 _LIST = {
     "type": "object",

@@ -8,10 +8,10 @@ from flowgraph.agents.conversation import Conversation
 from flowgraph.agents.tools import Tool, ToolError, by_wire_name
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node
+from flowgraph.runs.result import Handoff
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.result import Handoff
-from flowgraph.runtime.values import to_json, to_text
 from flowgraph.syntax.names import canonical
+from flowgraph.values.text import to_json, to_text
 
 
 class HandoffTool(Tool):

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from flowgraph.blocks.form import Block, Form, next_round
+from flowgraph.common.errors import StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Reference, Schema
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import StepError
 from flowgraph.runtime.reading import read
-from flowgraph.runtime.values import brief
 from flowgraph.syntax import ast
+from flowgraph.values.text import brief
 
 
 class Loop(Block):

@@ -8,7 +8,6 @@ from typing import Any
 
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
-from flowgraph.agents.nested import Change, NestedFlow
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompted import Parts
 from flowgraph.blocks.form import Form
@@ -21,11 +20,12 @@ from flowgraph.compiler.graph import Body, Node, Schema, Step
 from flowgraph.compiler.lower import Lowering, Unknown
 from flowgraph.compiler.scope import Scope
 from flowgraph.models import Model
+from flowgraph.runs.launch import Program
+from flowgraph.runs.result import RunResult
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.launch import Program
 from flowgraph.runtime.options import Options, check_number
-from flowgraph.runtime.result import RunResult
 from flowgraph.runtime.run import Run
+from flowgraph.steps.nested import Change, NestedFlow
 from flowgraph.syntax import ast, format_flow
 from flowgraph.syntax.names import canonical
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
-from flowgraph.agents.nested import Delegate
 from flowgraph.blocks.each import Each
 from flowgraph.blocks.plan_data import Plan, PlanStep
+from flowgraph.common.errors import StepError
 from flowgraph.compiler import compile_flow
 from flowgraph.compiler.graph import Body, Node, Reference, Step
 from flowgraph.compiler.lower import Lowering, Unknown
@@ -18,8 +18,8 @@ from flowgraph.compiler.schemas import Shape
 from flowgraph.models import InvalidReply, check_schema
 from flowgraph.models.validation import unbounded_patterns
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import StepError
 from flowgraph.runtime.reading import One, value_of
+from flowgraph.steps.nested import Delegate
 from flowgraph.syntax import FlowError, ast
 from flowgraph.syntax.names import canonical, is_plain
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from flowgraph.agents.prompted import Parts, render
+from flowgraph.agents.view import Section
 from flowgraph.blocks.plan_compiler import Team
 from flowgraph.runtime.outcome import Failure
-from flowgraph.runtime.values import brief, to_json
-from flowgraph.runtime.view import Section
+from flowgraph.values.text import brief, to_json
 
 GUIDELINES = {
     "medium": "under 10 agents",

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from flowgraph.blocks.form import Block, Form
+from flowgraph.common.errors import StepError
 from flowgraph.compiler.bounds import Bounds
+from flowgraph.compiler.explain.sights import listed
 from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.scope import Scope
-from flowgraph.compiler.sights import listed
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import StepError
 from flowgraph.runtime.reading import read
-from flowgraph.runtime.values import brief, plain, to_text
 from flowgraph.syntax import ast, nearest
 from flowgraph.syntax.names import canonical
+from flowgraph.values.text import brief, plain, to_text
 
 
 def _key(value: Any) -> str:

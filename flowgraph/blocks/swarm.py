@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from flowgraph.agents.agent_step import AgentStep
-from flowgraph.agents.nested import Delegate
 from flowgraph.agents.prompted import Prompted, render
+from flowgraph.agents.view import Section, ancestry
 from flowgraph.blocks.form import Block, Form, next_round
 from flowgraph.blocks.handoff import Findings, Member
+from flowgraph.common.errors import StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Body, Node, Step
 from flowgraph.compiler.lower import Lowering, Unknown
 from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.outcome import StepError
 from flowgraph.runtime.slots import Clock
-from flowgraph.runtime.values import to_text
-from flowgraph.runtime.view import Section, ancestry
+from flowgraph.steps.nested import Delegate
 from flowgraph.syntax import FlowError, ast, nearest
+from flowgraph.values.text import to_text
 
 
 class SwarmBlock(Block):

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from flowgraph.cli.errors import DONE, FAILED, PAUSED, InputError
+from flowgraph.cli.exits import DONE, FAILED, PAUSED
 from flowgraph.cli.invocation import Batch, Invocation, less_spent
 from flowgraph.cli.results_file import Record, ResultsFile
 from flowgraph.cli.running import (
@@ -25,13 +25,15 @@ from flowgraph.cli.running import (
 )
 from flowgraph.cli.spreadsheet import Row
 from flowgraph.cli.terminal import answer, as_json_text, say
+from flowgraph.common.usage import Usage
 from flowgraph.compiler.graph import Node
 from flowgraph.flow import Flow
 from flowgraph.render.text import one_line
-from flowgraph.runtime.result import RunResult
-from flowgraph.runtime.store import Store
-from flowgraph.runtime.usage import Usage
-from flowgraph.runtime.values import digest, plain
+from flowgraph.runs.result import RunResult
+from flowgraph.store.store import Store
+from flowgraph.values.digests import digest
+from flowgraph.values.text import plain
+from flowgraph.workflow.inputs import InputError
 
 
 def task_fields(flow: Flow) -> set[str]:

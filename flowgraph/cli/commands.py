@@ -12,15 +12,16 @@ import typer
 from typer import Argument, Option
 
 from flowgraph.cli import flags
-from flowgraph.cli.errors import BAD_INPUT, InputError, using
+from flowgraph.cli.exits import BAD_INPUT
 from flowgraph.cli.sketch import inspected, is_flow_text
 from flowgraph.cli.tasks import Format, TaskFile
 from flowgraph.cli.terminal import answer, as_json_text, say
-from flowgraph.cli.workflow import Workflow
+from flowgraph.common.errors import StoreError
 from flowgraph.models import ModelError
 from flowgraph.render import DrawError
 from flowgraph.runtime.options import Options
-from flowgraph.runtime.outcome import StoreError
+from flowgraph.workflow.inputs import InputError, using
+from flowgraph.workflow.loader import Workflow
 
 app = typer.Typer(
     name="flowgraph",
@@ -230,7 +231,7 @@ def runs(
 ) -> None:
     """List the stored runs, newest first. A batch is one row."""
     from flowgraph.cli import history
-    from flowgraph.runtime.store import Store, store_path
+    from flowgraph.store.store import Store, store_path
 
     age = None if prune is None else history.seconds_in(prune)
     pruned, names, listed = 0, [], []
@@ -261,7 +262,7 @@ def show(
 ) -> None:
     """Show a stored run: its steps, its error, what waits for approval, and its output."""
     from flowgraph.cli import history
-    from flowgraph.runtime.store import Store
+    from flowgraph.store.store import Store
 
     with Store.open(store or True, create=False) as opened:
         if as_json:
@@ -280,7 +281,7 @@ def view(
     """Write a stored run as one HTML page that needs no network, or as a diagram."""
     from flowgraph.cli import history
     from flowgraph.render.drawable import TracedRun
-    from flowgraph.runtime.store import Store
+    from flowgraph.store.store import Store
 
     with Store.open(store or True, create=False) as opened:
         traced = TracedRun(history.trace_named(opened, run))
@@ -309,7 +310,7 @@ def mcp(
     """Offer a workflow as a tool to MCP clients. Each call is a stored run, and the limits hold for each."""
     options = _run_options(locals())
     from flowgraph.cli.invocation import Invocation
-    from flowgraph.mcp_server import serve_mcp
+    from flowgraph.integrations.mcp.server import serve_mcp
 
     invocation = Invocation(file, "", store, options, model, api_key_env)
     flow, options = invocation.load()
@@ -319,6 +320,6 @@ def mcp(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of workflow files, for editors."""
-    from flowgraph.cli.settings import json_schema
+    from flowgraph.workflow.settings import json_schema
 
     answer(as_json_text(json_schema()))

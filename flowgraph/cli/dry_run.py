@@ -19,20 +19,20 @@ from typing import Any
 from flowgraph.blocks.example_replies import example_reply
 from flowgraph.blocks.handoff import HandoffTool
 from flowgraph.cli import terminal
-from flowgraph.cli.errors import DONE, FAILED
+from flowgraph.cli.exits import DONE, FAILED
 from flowgraph.cli.spreadsheet import Row
+from flowgraph.common.usage import Usage
 from flowgraph.compiler.examples import example_of
 from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.schemas import Shape
+from flowgraph.durable.places import with_path
 from flowgraph.flow import Flow
 from flowgraph.models import Model, ModelError, OnToken, Reply, Request
 from flowgraph.render.text import counted, one_line
+from flowgraph.runs.result import RunError, SetupError
 from flowgraph.runtime.executors import Resources
 from flowgraph.runtime.job import Job, current_job
-from flowgraph.runtime.outcome import RunError, SetupError
-from flowgraph.runtime.places import with_path
-from flowgraph.runtime.usage import Usage
-from flowgraph.runtime.values import to_json, to_text
+from flowgraph.values.text import to_json, to_text
 
 Wish = Callable[[Any, Shape], Any]  # changes a made-up value so that the flow can go on with it
 

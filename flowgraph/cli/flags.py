@@ -25,8 +25,8 @@ class Direction(StrEnum):
 
 def _run_names(incomplete: str) -> list[str]:
     from flowgraph.cli.history import newest_names
-    from flowgraph.runtime.outcome import StoreError
-    from flowgraph.runtime.store import Store
+    from flowgraph.common.errors import StoreError
+    from flowgraph.store.store import Store
 
     try:
         with Store.open(True, create=False) as store:

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from flowgraph.cli.errors import InputError
 from flowgraph.cli.invocation import command
 from flowgraph.cli.terminal import describe_request, indented, readable, table
+from flowgraph.common.usage import Usage
+from flowgraph.durable.approvals import pending_in
+from flowgraph.durable.places import with_path
 from flowgraph.render.text import dollars, duration, one_line, totals
-from flowgraph.runtime.approvals import pending_in
-from flowgraph.runtime.places import with_path
-from flowgraph.runtime.store import Store, StoredRun
-from flowgraph.runtime.trace import Trace, prompt_text, usages
-from flowgraph.runtime.usage import Usage
-from flowgraph.runtime.values import to_text
+from flowgraph.runs.trace import Trace, prompt_text, usages
+from flowgraph.store.store import Store, StoredRun
+from flowgraph.values.text import to_text
+from flowgraph.workflow.inputs import InputError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _WORST_FIRST = ("running", "killed", "cancelled", "failed", "paused", "stopped", "completed")

@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from flowgraph.cli.errors import InputError
 from flowgraph.cli.tasks import TaskFile
 from flowgraph.cli.terminal import say
-from flowgraph.cli.workflow import Loader, secret_in
+from flowgraph.common.usage import Usage
 from flowgraph.flow import Flow
 from flowgraph.models import resolve_model
-from flowgraph.runtime.usage import Usage
+from flowgraph.workflow.inputs import InputError
+from flowgraph.workflow.loader import Loader, secret_in
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from flowgraph.cli import terminal
-from flowgraph.cli.errors import InputError, using
-from flowgraph.runtime.values import to_text
+from flowgraph.values.text import to_text
+from flowgraph.workflow.inputs import InputError, using
 
 Record = dict[str, Any]
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flowgraph.cli.batch import run_batch
-from flowgraph.cli.errors import InputError
 from flowgraph.cli.history import find_runs, is_batch, latest_origin
 from flowgraph.cli.invocation import Invocation
 from flowgraph.cli.running import Manner, run_task
 from flowgraph.cli.terminal import say
-from flowgraph.runtime.approvals import Pending, Reject, RequestIndex, pending_in
-from flowgraph.runtime.store import Store
+from flowgraph.durable.approvals import Pending, Reject, RequestIndex, pending_in
+from flowgraph.store.store import Store
+from flowgraph.workflow.inputs import InputError
 
 
 @dataclass(frozen=True)

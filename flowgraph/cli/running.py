@@ -12,16 +12,17 @@ from typing import Any
 import typer
 
 from flowgraph.cli import terminal
-from flowgraph.cli.errors import DONE, FAILED, INTERRUPTED, PAUSED, InputError
+from flowgraph.cli.exits import DONE, FAILED, INTERRUPTED, PAUSED
 from flowgraph.cli.history import find_runs
 from flowgraph.cli.invocation import Invocation, less_spent
 from flowgraph.cli.terminal import say
+from flowgraph.common.errors import StoreError
+from flowgraph.common.usage import Usage
+from flowgraph.durable.approvals import Pending, Reject, record_answers
 from flowgraph.flow import Flow
-from flowgraph.runtime.approvals import Pending, Reject, record_answers
-from flowgraph.runtime.outcome import RunError, SetupError, StoreError
-from flowgraph.runtime.result import RunResult
-from flowgraph.runtime.store import Store
-from flowgraph.runtime.usage import Usage
+from flowgraph.runs.result import RunError, RunResult, SetupError
+from flowgraph.store.store import Store
+from flowgraph.workflow.inputs import InputError
 
 MOST_LISTED = 10
 Answers = Mapping[str, bool | Reject]

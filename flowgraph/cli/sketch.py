@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from flowgraph.agents.agent import Agent
-from flowgraph.cli.workflow import FILE_ENDINGS, Loader, Workflow
 from flowgraph.flow import Flow
 from flowgraph.syntax import ast, parse
+from flowgraph.workflow.loader import FILE_ENDINGS, Loader, Workflow
 
 
 def is_flow_text(argument: str) -> bool:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from flowgraph.cli.errors import InputError
 from flowgraph.cli.terminal import say
 from flowgraph.syntax import did_you_mean, nearest
 from flowgraph.syntax.names import canonical
+from flowgraph.workflow.inputs import InputError
 
 _DELIMITERS = "\t;,|"
 _NO_DELIMITER = "\x1f"

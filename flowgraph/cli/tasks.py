@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from flowgraph import limits
-from flowgraph.cli.errors import InputError, decode, using
 from flowgraph.cli.spreadsheet import Row, read_csv
+from flowgraph.workflow.inputs import InputError, decode, using
 
 _ADVICE = "Save it as UTF-8 (in a spreadsheet, 'CSV UTF-8'), or name its encoding, as in --encoding cp1252 or utf-16."
 _JSON_ADVICE = " JSON has double quotes, and no comments, code fences or trailing commas."

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from flowgraph.cli.errors import using
+from flowgraph.durable.approvals import Pending, Reject
+from flowgraph.durable.places import with_path
 from flowgraph.render.text import printable
-from flowgraph.runtime.approvals import Pending, Reject
-from flowgraph.runtime.places import with_path
-from flowgraph.runtime.values import brief, plain
+from flowgraph.values.text import brief, plain
+from flowgraph.workflow.inputs import using
 
 
 def answer(text: str, stream: TextIO | None = None) -> None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
-from flowgraph.collector import without_collection
+from flowgraph.common.collector import without_collection
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Body, Step
 from flowgraph.compiler.lower import BlockBuilder, Lowering
-from flowgraph.compiler.optimize import optimize
+from flowgraph.compiler.passes.optimize import optimize
 from flowgraph.compiler.scope import bind_body
 from flowgraph.syntax import Problems, ast, format_flow
 

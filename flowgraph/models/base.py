@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from flowgraph.runtime.usage import Usage
+from flowgraph.common.usage import Usage
 
 CHARACTERS_A_TOKEN = 4
 

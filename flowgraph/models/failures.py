@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from flowgraph.common.secrets import ambient_secrets, without_secrets
 from flowgraph.models.base import ModelError
-from flowgraph.runtime.secrets import ambient_secrets, without_secrets
 
 # Finish reasons by which a server says that it gave up partway.
 BROKEN_OFF = {"error", "abort", "insufficient_system_resource", "malformed_function_call", "network_error"}

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from flowgraph.models.base import Model, ModelError
 from flowgraph.models.catalog import is_provider, listing_of
-from flowgraph.models.endpoint import OPENAI_URL, Endpoint, checked_url
-from flowgraph.models.local import DEFAULT_MODEL, INSTALL_HINT, LocalModel, has_local_extra
-from flowgraph.models.remote import RemoteModel
+from flowgraph.models.http.endpoint import OPENAI_URL, Endpoint, checked_url
+from flowgraph.models.http.remote import RemoteModel
+from flowgraph.models.local.model import DEFAULT_MODEL, INSTALL_HINT, LocalModel, has_local_extra
 
 _TRANSPORTS: dict[str, Callable[[str], Model]] = {"local": LocalModel}  # by the prefix of a name
 _AT_URL = re.compile(r"(.*?)@(\w+://.*)", re.DOTALL)

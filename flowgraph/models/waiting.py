@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, ref
 
+from flowgraph.common.forks import after_fork
 from flowgraph.models.base import Watcher
-from flowgraph.runtime.forks import after_fork
 
 Clock = Callable[[], float]
 

@@ -8,14 +8,14 @@ from functools import cached_property, partial
 from typing import Any
 
 from flowgraph.agents.prompted import Prompted
-from flowgraph.agents.steps import step_table
+from flowgraph.agents.view import Section
 from flowgraph.compiler.graph import Step
 from flowgraph.flow import Flow
 from flowgraph.patterns.memory import RECALL, REMEMBER, Recall, Remember, recalled
 from flowgraph.patterns.team import awareness, structure
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import One
-from flowgraph.runtime.view import Section
+from flowgraph.steps.table import step_table
 from flowgraph.syntax import ast, parse
 from flowgraph.syntax.names import canonical
 

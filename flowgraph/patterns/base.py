@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from contextvars import ContextVar
 
 from flowgraph import limits
-from flowgraph.agents.nested import NestedFlow
 from flowgraph.agents.tools import FlowTool
 from flowgraph.compiler.graph import Body
 from flowgraph.flow import Flow
 from flowgraph.render.drawable import DrawableFlow
+from flowgraph.steps.nested import NestedFlow
 from flowgraph.syntax import FlowError
 
 _depth = ContextVar("flowgraph_pattern_depth", default=0)

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
+from flowgraph.agents.view import Section
 from flowgraph.compiler.graph import Step
 from flowgraph.patterns.transcript import Row, as_text, calls_in, row_of
 from flowgraph.runtime.executors import on_thread
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.values import to_text
-from flowgraph.runtime.view import Section
+from flowgraph.values.text import to_text
 
 RECALL, REMEMBER = "(recall)", "(remember)"
 

@@ -10,19 +10,18 @@ from weakref import WeakKeyDictionary
 
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.bare_answer import require_answer
-from flowgraph.agents.steps import step_table
 from flowgraph.blocks.plan import PlanBlock, PlanRecord, PlanSettings
+from flowgraph.common.usage import Usage
 from flowgraph.flow import Flow
 from flowgraph.models import Model
 from flowgraph.patterns.base import Pattern
 from flowgraph.patterns.transcript import Row, check_output_type, formatted
 from flowgraph.render.plan import DrawablePlan
+from flowgraph.runs.result import RunError, RunResult, SetupError
 from flowgraph.runtime.bridge import run_sync
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.options import StorePath
-from flowgraph.runtime.outcome import RunError, SetupError
-from flowgraph.runtime.result import RunResult
-from flowgraph.runtime.usage import Usage
+from flowgraph.steps.table import step_table
 from flowgraph.syntax.names import canonical
 
 _LEAD_PROMPT = "You lead a team. You split a task into steps for your workers, and combine what they find."

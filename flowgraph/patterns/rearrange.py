@@ -8,7 +8,7 @@ from contextlib import ExitStack, aclosing, closing, contextmanager
 from typing import Any
 
 from flowgraph.agents.bare_answer import require_answer
-from flowgraph.agents.steps import by_name
+from flowgraph.common.errors import StoreError
 from flowgraph.flow import Flow
 from flowgraph.patterns.arrangement import Arrangement
 from flowgraph.patterns.base import Pattern
@@ -17,12 +17,13 @@ from flowgraph.patterns.stream import StreamReader
 from flowgraph.patterns.team import awareness, explain_steps, structure
 from flowgraph.patterns.transcript import Row, as_text, calls_in, check_output_type, formatted, row_of
 from flowgraph.result import Result
+from flowgraph.runs.result import RunError
 from flowgraph.runtime.bridge import enclosing_job, run_sync
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import StorePath, check_number
-from flowgraph.runtime.outcome import RunError, StoreError
 from flowgraph.runtime.reading import last_completed
+from flowgraph.steps.table import by_name
 from flowgraph.syntax.names import canonical
 
 
@@ -138,7 +139,7 @@ class AgentRearrange(Pattern):
 
     def resume(self, run_id: str, store: StorePath = True, answers: Any = None, **options: Any) -> Any:
         """As `Flow.resume`, with the output formatted."""
-        from flowgraph.runtime.store import Store
+        from flowgraph.store.store import Store
 
         with Store.open(store, create=False) as opened:
             origin = opened.run(run_id).settings.get("origin") or {}
@@ -210,7 +211,7 @@ class AgentRearrange(Pattern):
             yield options | given
 
     def _open_default_store(self, stack: ExitStack) -> bool:
-        from flowgraph.runtime.store import Store
+        from flowgraph.store.store import Store
 
         try:
             return bool(stack.enter_context(Store.open(True)))

@@ -4,11 +4,11 @@ import math
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from typing import Any
 
-from flowgraph.agents.steps import by_name
 from flowgraph.flow import Flow
 from flowgraph.patterns.base import Pattern
 from flowgraph.result import Result
 from flowgraph.runtime.events import Event
+from flowgraph.steps.table import by_name
 from flowgraph.syntax import ast
 from flowgraph.syntax.names import canonical, is_plain
 

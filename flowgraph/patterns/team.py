@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from flowgraph.compiler.explain import stages, title
+from flowgraph.compiler.explain.report import stages, title
 from flowgraph.compiler.graph import Body, Node
 
 

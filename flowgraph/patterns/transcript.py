@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from flowgraph.blocks.handoff import Findings
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
-from flowgraph.runtime.values import plain, to_text
+from flowgraph.values.text import plain, to_text
 
 OUTPUT_TYPES = ("all", "final", "list", "dict", "json", "yaml")
 

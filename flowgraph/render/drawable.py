@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowgraph.compiler.graph import Body
 from flowgraph.render.diagram import Drawable
-from flowgraph.runtime.trace import Trace
+from flowgraph.runs.trace import Trace
 
 if TYPE_CHECKING:
     from flowgraph.render.picture import Picture

@@ -6,9 +6,9 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from flowgraph.agents.agent import Agent
-from flowgraph.agents.approval import Approval
-from flowgraph.agents.steps import step_name
 from flowgraph.render.drawable import DrawableFlow
+from flowgraph.steps.approval import Approval
+from flowgraph.steps.table import step_name
 from flowgraph.syntax import FlowError, ast, parse
 from flowgraph.syntax.names import canonical
 

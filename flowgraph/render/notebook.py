@@ -12,7 +12,7 @@ from flowgraph.render.images import to_svg
 from flowgraph.render.outline import outline_of
 from flowgraph.render.tally import Snapshot
 from flowgraph.render.text import MARKS, duration, one_line, printable, shown, totals
-from flowgraph.runtime.result import RunResult
+from flowgraph.runs.result import RunResult
 
 _MOST_CHARACTERS = 20_000
 _MOST_LISTED = 10

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from flowgraph.compiler.graph import Body
+from flowgraph.durable.places import with_path
 from flowgraph.render.tally import Snapshot, Tally, does_work
 from flowgraph.render.text import duration, one_line, spending
 from flowgraph.runtime.events import Event, Listener
-from flowgraph.runtime.places import with_path
 
 _LINES_A_STEP = 5
 _MOST_LINES = 200

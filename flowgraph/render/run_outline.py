@@ -5,11 +5,11 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from flowgraph.durable.places import with_path
 from flowgraph.render.outline import Arm, Facts, Inside, Part
 from flowgraph.render.text import counted, one_line, shown
 from flowgraph.render.timing import critical_path
-from flowgraph.runtime.places import with_path
-from flowgraph.runtime.trace import Trace, usages
+from flowgraph.runs.trace import Trace, usages
 
 _MOST_LANES = 3
 _MOST_VARIANTS = 6  # of the plans, or the runs started by code, that one part stands for

@@ -5,12 +5,12 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from flowgraph.common.usage import Usage
 from flowgraph.compiler.graph import Body, Node
 from flowgraph.render.text import counted, duration, totals
 from flowgraph.runtime.events import Event
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.run import Run
-from flowgraph.runtime.usage import Usage
 
 _MOST_UNWRITTEN_ROWS = 200
 

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from flowgraph.runtime.usage import Usage
-from flowgraph.runtime.values import plain
+from flowgraph.common.usage import Usage
+from flowgraph.values.text import plain
 
 # Control codes, marks that reorder the text around them, and what UTF-8 or XML cannot hold.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

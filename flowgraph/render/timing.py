@@ -1,6 +1,6 @@
 """The critical path of a run."""
 
-from flowgraph.runtime.trace import Trace
+from flowgraph.runs.trace import Trace
 
 
 def critical_path(trace: Trace) -> list[int]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from flowgraph.runtime.forks import after_fork
+from flowgraph.common.forks import after_fork
 from flowgraph.runtime.job import Job, current_job
 from flowgraph.runtime.outcome import Interrupt
 

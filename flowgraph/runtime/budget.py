@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flowgraph.runtime.outcome import LimitError
+from flowgraph.common.errors import LimitError
 
 
 @dataclass(slots=True)

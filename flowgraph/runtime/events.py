@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flowgraph.runs.result import RunResult
     from flowgraph.runtime.job import Job
-    from flowgraph.runtime.result import RunResult
 
 _BUFFERED_EVENTS = 1024
 

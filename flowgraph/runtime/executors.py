@@ -14,9 +14,9 @@ from functools import partial
 from types import GeneratorType
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from flowgraph.runtime.extras import require_extra
-from flowgraph.runtime.forks import after_fork
-from flowgraph.runtime.outcome import StepError
+from flowgraph.common.errors import StepError
+from flowgraph.common.extras import require_extra
+from flowgraph.common.forks import after_fork
 
 T = TypeVar("T")
 _IDLE_SECONDS = 10
@@ -65,7 +65,7 @@ def check_executor(choice: Any) -> None:
 
 def start_ray() -> Executor:
     """Blocks for seconds the first time."""
-    from flowgraph.runtime.ray_executor import RayExecutor
+    from flowgraph.integrations.ray.executor import RayExecutor
 
     return RayExecutor()
 

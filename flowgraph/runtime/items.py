@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from flowgraph.runtime.lineage import Lineage
-from flowgraph.runtime.values import digest
+from flowgraph.agents.lineage import Lineage
+from flowgraph.values.digests import digest
 
 if TYPE_CHECKING:
     from flowgraph.runtime.job import Job

@@ -10,11 +10,12 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from flowgraph.common.errors import LimitError, StoreError
+from flowgraph.common.usage import Usage
 from flowgraph.compiler.graph import Node
 from flowgraph.runtime.events import Event
-from flowgraph.runtime.outcome import FailedInside, Failure, Interrupt, LimitError, StoreError
+from flowgraph.runtime.outcome import FailedInside, Failure, Interrupt
 from flowgraph.runtime.slots import Clock
-from flowgraph.runtime.usage import Usage
 
 if TYPE_CHECKING:
     from flowgraph.runtime.frame import Frame

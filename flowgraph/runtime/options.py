@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from flowgraph.common.extras import require_extra
 from flowgraph.runtime.executors import check_executor
-from flowgraph.runtime.extras import require_extra
 from flowgraph.syntax import did_you_mean, nearest
 
 DEFAULT_CONCURRENCY = 16

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from flowgraph.common.errors import StepError
 from flowgraph.compiler.graph import Reference
-from flowgraph.runtime.outcome import StepError
-from flowgraph.runtime.values import brief
+from flowgraph.values.text import brief
 
 if TYPE_CHECKING:
     from flowgraph.runtime.frame import Frame

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from flowgraph.runtime.outcome import LimitError, StoreError, describe
-from flowgraph.runtime.secrets import SHORTEST_KEY, without_secrets
+from flowgraph.common.errors import LimitError, StoreError, describe
+from flowgraph.common.secrets import SHORTEST_KEY, without_secrets
 
 if TYPE_CHECKING:
     from flowgraph.runtime.run import Run

@@ -13,25 +13,26 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from flowgraph import limits
+from flowgraph.common.errors import LimitError, StoreError
+from flowgraph.common.secrets import ambient_secrets
+from flowgraph.common.usage import Usage
 from flowgraph.runtime.budget import Budget
-from flowgraph.runtime.copies import Copies
 from flowgraph.runtime.events import Listener
 from flowgraph.runtime.executors import Executor
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.held import Held
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import DEFAULT_CONCURRENCY, Options
-from flowgraph.runtime.outcome import Failure, Interrupt, LimitError, StoreError
+from flowgraph.runtime.outcome import Failure, Interrupt
 from flowgraph.runtime.redaction import Redaction
-from flowgraph.runtime.secrets import ambient_secrets
 from flowgraph.runtime.slots import Slots
-from flowgraph.runtime.usage import Usage
+from flowgraph.values.copies import Copies
 
 if TYPE_CHECKING:
-    from flowgraph.runtime.approvals import Pending
-    from flowgraph.runtime.cache import Cache
-    from flowgraph.runtime.journal import Journal
-    from flowgraph.runtime.spans import Spans
+    from flowgraph.durable.approvals import Pending
+    from flowgraph.durable.cache import Cache
+    from flowgraph.durable.journal import Journal
+    from flowgraph.integrations.otel.spans import Spans
 
 
 def new_run_id() -> str:
@@ -91,7 +92,7 @@ class Run:
         self.listeners: tuple[Listener, ...] = (*(outer.listeners if outer else ()), *listeners)
         self.spans: Spans | None = outer.spans if outer else None
         if options.otel and not self.spans:
-            from flowgraph.runtime import spans
+            from flowgraph.integrations.otel import spans
 
             self.spans = spans.Spans(content=options.otel == "content")
             self.listeners = (self.spans, *self.listeners)

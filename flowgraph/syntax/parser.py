@@ -7,7 +7,7 @@ from typing import Any
 
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
-from flowgraph.collector import without_collection
+from flowgraph.common.collector import without_collection
 from flowgraph.syntax import builder
 from flowgraph.syntax.ast import Body, Position
 from flowgraph.syntax.errors import FlowError, Problems

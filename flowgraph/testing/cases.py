@@ -16,12 +16,12 @@ from itertools import count
 from typing import Any, Literal
 
 from flowgraph.agents.agent import Agent
-from flowgraph.agents.approval import Approval
-from flowgraph.agents.marks import step, tool
 from flowgraph.flow import Flow
 from flowgraph.models import ModelError, Request
-from flowgraph.runtime.values import to_json
+from flowgraph.steps.approval import Approval
+from flowgraph.steps.marks import step, tool
 from flowgraph.testing.scripted import ScriptedModel, call_tool, handoff
+from flowgraph.values.text import to_json
 
 Form = Literal["text", "record", "list"]
 KINDS = ("x", "y", "z")

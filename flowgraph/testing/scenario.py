@@ -13,23 +13,24 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from flowgraph.agents.agent_step import AgentStep
-from flowgraph.agents.marks import name_of
 from flowgraph.blocks.example_replies import example_reply
+from flowgraph.common.errors import StoreError
 from flowgraph.compiler.examples import Choose, Matching, example_of
 from flowgraph.flow import Flow
 from flowgraph.models import InvalidReply, Request
 from flowgraph.result import Result
-from flowgraph.runtime.context import Context
-from flowgraph.runtime.copies import Copies
+from flowgraph.runs.result import SetupError
 from flowgraph.runtime.executors import Resources, is_async, on_thread
 from flowgraph.runtime.job import current_job
 from flowgraph.runtime.options import Options
-from flowgraph.runtime.outcome import SetupError, StoreError
-from flowgraph.runtime.values import brief, to_json
+from flowgraph.steps.context import Context
+from flowgraph.steps.marks import name_of
 from flowgraph.testing import faults
 from flowgraph.testing.faults import Fault
 from flowgraph.testing.names import check_name, names_in
 from flowgraph.testing.scripted import ScriptedModel, ToolCalls, call_tool
+from flowgraph.values.copies import Copies
+from flowgraph.values.text import brief, to_json
 
 T = TypeVar("T")
 FAULTS = (

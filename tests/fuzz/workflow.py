@@ -11,9 +11,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["flowgraph"]):
-    from flowgraph.cli.errors import InputError
-    from flowgraph.cli.settings import json_schema
-    from flowgraph.cli.workflow import Loader
+    from flowgraph.workflow.inputs import InputError
+    from flowgraph.workflow.loader import Loader
+    from flowgraph.workflow.settings import json_schema
 
 SEEDS = [
     "flow: a -> b, c -> n\nagents:\n  a: {tools: ['m:f', b]}\n  b:\n  c: {context: [task, a]}\nsteps: {n: 'm:n'}",

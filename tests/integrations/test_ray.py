@@ -17,7 +17,7 @@ from pydantic import BaseModel, TypeAdapter
 from ray.cluster_utils import Cluster
 
 from flowgraph import Agent, Context, Flow, LimitError, RunError, ToolError, step, tool
-from flowgraph.runtime.ray_cluster import on_loopback
+from flowgraph.integrations.ray.cluster import on_loopback
 from flowgraph.testing import ScriptedModel, call_tool
 from provider import SMALL_MODEL
 

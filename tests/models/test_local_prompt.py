@@ -1,5 +1,5 @@
 from flowgraph import Agent, Flow
-from flowgraph.models.local_prompt import plain_turns
+from flowgraph.models.local.prompt import plain_turns
 from flowgraph.testing import ScriptedModel
 
 

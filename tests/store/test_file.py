@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from flowgraph import AgentRearrange, Approval, Flow, StoreError
-from flowgraph.runtime.store import Store
+from flowgraph.store.store import Store
 from helpers import agents
 from store.support import asked, echo, output_of, python, sql
 

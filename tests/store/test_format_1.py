@@ -6,8 +6,8 @@ import zlib
 
 import pytest
 
-from flowgraph.runtime.approvals import pending_in
-from flowgraph.runtime.store import Store
+from flowgraph.durable.approvals import pending_in
+from flowgraph.store.store import Store
 from store.format_1 import FILE, TASK, build
 from store.support import sql
 

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from flowgraph import Approval, Flow
-from flowgraph.runtime.store import Store
-from flowgraph.runtime.values import plain
+from flowgraph.store.store import Store
 from flowgraph.testing import ScriptedModel, handoff
+from flowgraph.values.text import plain
 from helpers import agents
 
 rng = random.Random(0)

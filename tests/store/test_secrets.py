@@ -4,7 +4,7 @@ import zlib
 import pytest
 
 from flowgraph import Agent, Approval, Context, Flow, RunError, StoreError, ToolError, step
-from flowgraph.runtime.store import Store
+from flowgraph.store.store import Store
 from flowgraph.testing import ScriptedModel, call_tool, virtual_time
 from helpers import agents
 from provider import Fail, Provider

@@ -1,0 +1,1 @@
+"""Work that is done once and kept, and what an edit means for it."""

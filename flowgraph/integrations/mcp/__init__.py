@@ -1,0 +1,1 @@
+"""MCP servers as tools, and flows as MCP servers."""

@@ -1,0 +1,1 @@
+"""Runs functions and local models on a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Starts runs and batches, and reads their results."""

@@ -1,0 +1,1 @@
+"""The steps that call no model: functions, approvals and nested flows."""

@@ -1,0 +1,1 @@
+"""Where runs are kept. All SQL is in this package."""

@@ -1,0 +1,1 @@
+"""What may pass between steps: how a value is copied, stored, compared and shown."""
