@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
-from flowgraph.agents.conversation import Conversation, image_parts
+from flowgraph.agents.conversation import Conversation, images_of
 from flowgraph.agents.output import Output
-from flowgraph.agents.prompted import Parts, Prompted
+from flowgraph.agents.prompt import Prompt
+from flowgraph.agents.prompted import Prompted
 from flowgraph.agents.tools import Tool, ToolSource, as_tool, by_wire_name
 from flowgraph.common.secrets import secrets_in
 from flowgraph.compiler.bounds import Bounds
@@ -95,16 +96,16 @@ class AgentStep(Prompted):
         model.check()
         if run.max_cost is not None and not model.priced:
             raise ModelError(f"max_cost cannot be kept, because the price of {model.name} is unknown. Use max_calls.")
-        image_parts(run)
+        images_of(run)
         for tool in self._equipment:
             tool.prepare(run)
 
-    def converse(self, job: Job, parts: Parts, more_tools: Sequence[Tool] = ()) -> Conversation:
+    def converse(self, job: Job, prompt: Prompt, more_tools: Sequence[Tool] = ()) -> Conversation:
         tools = by_wire_name([*self.tools.values(), *more_tools]) if more_tools else self.tools
-        return Conversation(job, self.agent, self.model_in(job.run), tools, self.output, parts, self._sources)
+        return Conversation(job, self.agent, self.model_in(job.run), tools, self.output, prompt, self._sources)
 
     async def run(self, job: Job) -> Any:
-        return await self.converse(job, self.parts(job)).answer()
+        return await self.converse(job, self.prompt(job)).answer()
 
 
 def _is_credential(option: tuple[str, Any]) -> bool:

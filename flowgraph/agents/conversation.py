@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.agents.model_calls import ModelCalls
-from flowgraph.agents.prompted import Parts
+from flowgraph.agents.prompt import Prompt
 from flowgraph.agents.tool_calls import ToolCalls
 from flowgraph.agents.tools import Tool, ToolSource, by_wire_name
 from flowgraph.common.errors import StepError
-from flowgraph.models import Message, Model, Reply, Request, ToolSpec, image_part
+from flowgraph.models import Message, Model, Reply, Request, ToolSpec
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.run import Run
+from flowgraph.values.file import File
 
 if TYPE_CHECKING:
     from flowgraph.agents.agent import Agent
@@ -21,11 +22,11 @@ if TYPE_CHECKING:
 _REWORK = "Check your answer for mistakes and gaps, then give the whole improved answer."
 
 
-def image_parts(run: Run) -> list[dict[str, Any]]:
-    """The run's images as message parts. Each file is read once."""
+def images_of(run: Run) -> list[File]:
+    """The run's images. Each file is read once."""
     for image in run.images:
         if image not in run.top.loaded_images:
-            run.top.loaded_images[image] = image_part(image)
+            run.top.loaded_images[image] = image if isinstance(image, File) else File(image)
     return [run.top.loaded_images[image] for image in run.images]
 
 
@@ -37,7 +38,7 @@ class Conversation:
         model: Model,
         tools: Mapping[str, Tool],
         output: Output | None,
-        parts: Parts,
+        prompt: Prompt,
         sources: Sequence[ToolSource] = (),
     ) -> None:
         self._job = job
@@ -48,16 +49,14 @@ class Conversation:
         self._model_calls = ModelCalls(job, model, agent.base_url, agent.retries, agent.rate_limit)
         self.tool_calls = ToolCalls(job, tools)
         self.said: list[str] = []
-        self._messages = self._opening(parts, model)
+        self._messages = self._opening(prompt, model)
 
-    def _opening(self, parts: Parts, model: Model) -> list[Message]:
+    def _opening(self, prompt: Prompt, model: Model) -> list[Message]:
         job, system = self._job, self._agent.system_prompt
         shared = job.run.texts
-        job.note("prompt", model=model.name, system=system, user=[shared.setdefault(part, part) for part in parts])
-        text = "".join(parts)
-        text = text if text.strip() else "(empty)"  # providers refuse a message with no text
-        images = image_parts(job.run)
-        user = {"role": "user", "content": [{"type": "text", "text": text}, *images] if images else text}
+        texts = [shared.setdefault(text, text) for text in map(str, prompt.parts)]
+        job.note("prompt", model=model.name, system=system, user=texts)
+        user = {"role": "user", "content": prompt.content(images_of(job.run))}
         return [{"role": "system", "content": system}, user] if system.strip() else [user]
 
     async def answer(self, check: Callable[[Any], Any] | None = None, repairs: int | None = None) -> Any:

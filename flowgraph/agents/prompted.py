@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from flowgraph.agents.template import Placeholder, split_template
-from flowgraph.agents.view import Section, visible
+from flowgraph.agents.prompt import Prompt
+from flowgraph.agents.template import Template
+from flowgraph.agents.view import visible
 from flowgraph.compiler.graph import Node, Step
 from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import One, read, value_of
+from flowgraph.steps.ancestry import Section
 from flowgraph.syntax.names import canonical
-from flowgraph.values.text import to_json, to_text
-
-Parts = list[str]  # a prompt in pieces, so that the pieces it shares with other prompts are kept once
 
 
 class Prompted(Step):
@@ -23,7 +22,7 @@ class Prompted(Step):
     notes: Callable[[Job], Sequence[Section]] | None = None  # more to see, whatever its context
 
     def __init__(self, prompt: str | None = None, context: Literal["input"] | Sequence[str] | None = None) -> None:
-        self.template = None if prompt is None else list(split_template(prompt))
+        self.template = None if prompt is None else Template(prompt)
         self.context = context if context is None or context == "input" else [canonical(text) for text in context]
 
     def varied(self, **changes: Any) -> Self:
@@ -32,13 +31,18 @@ class Prompted(Step):
         return varied
 
     @property
+    def template_text(self) -> str | None:
+        """The template as the user wrote it."""
+        return self.template.text if self.template else None
+
+    @property
     def weight(self) -> float:
         return 1.0
 
     def bind(self, scope: Scope) -> None:
         name = scope.node.name
         if self.template is not None:
-            for text in dict.fromkeys(part.reference for part in self.template if isinstance(part, Placeholder)):
+            for text in self.template.references:
                 scope.resolve(text, f"The prompt of '{name}'")
         elif self.context == "input":
             scope.read_input()
@@ -55,7 +59,7 @@ class Prompted(Step):
             return None
         return "its input alone" if self.context == "input" else ", ".join(self.context) or "nothing"
 
-    def parts(self, job: Job) -> Parts:
+    def prompt(self, job: Job) -> Prompt:
         notes = [*self.notes(job)] if self.notes else []
         if self.task and not self._reads_task(job.node):
             notes.insert(0, Section("task", "task", self.task.value))
@@ -63,9 +67,8 @@ class Prompted(Step):
             sections = self.sections(job)
             # A fan-out's item stays last, so that the prompts of its items share a prefix for providers to cache.
             cut = len(sections) - (bool(sections) and sections[-1].kind == "item")
-            return render([*sections[:cut], *notes, *sections[cut:]])
-        filled = [to_text(self._read(job, p.reference)) if isinstance(p, Placeholder) else p for p in self.template]
-        return [*filled, "\n\n", *render(notes)] if notes else filled
+            return Prompt([*sections[:cut], *notes, *sections[cut:]])
+        return Prompt(notes, self.template, {text: self._read(job, text) for text in self.template.references})
 
     def _reads_task(self, node: Node) -> bool:
         if self.context == "input":
@@ -82,8 +85,7 @@ class Prompted(Step):
         if self.task:
             sections = [Section("task", "task", self.task.value), *(s for s in sections if s.kind != "task")]
         if history := job.run.history:
-            said = "\n\n".join(f"{m['role']}: {to_text(m['content'])}" for m in history)
-            sections.insert(0, Section("conversation", "conversation", said))
+            sections.insert(0, Section("conversation", "conversation", history))
         return sections
 
     def _read(self, job: Job, text: str) -> Any:
@@ -91,15 +93,3 @@ class Prompted(Step):
         if self.task and reference.kind == "task":
             return value_of(self.task, {}, replace(reference, declared=False))
         return read(reference, job.frame)
-
-
-def render(sections: Sequence[Section]) -> Parts:
-    """Each section between tags that name it. A lone task or input goes as it is."""
-    if len(sections) == 1 and sections[0].kind in ("task", "input") and (text := to_text(sections[0].value)).strip():
-        return [text]
-    parts: Parts = []
-    for kind, name, value, number in sections:
-        named = "" if name == kind else f" {'name' if kind == 'item' else 'of'}={to_json(name)}"
-        opening = f"<{kind}{named}" + ("" if number is None else f' round="{number}"') + ">\n"
-        parts += ["\n\n" + opening if parts else opening, to_text(value), f"\n</{kind}>"]
-    return parts

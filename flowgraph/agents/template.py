@@ -13,7 +13,14 @@ class Placeholder(NamedTuple):
     reference: str
 
 
-def split_template(template: str) -> Iterator[str | Placeholder]:
+class Template:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.pieces = list(_split(text))
+        self.references = list(dict.fromkeys(p.reference for p in self.pieces if isinstance(p, Placeholder)))
+
+
+def _split(template: str) -> Iterator[str | Placeholder]:
     done = 0
     for match in _BRACES.finditer(template):
         escaped, name = match.groups()

@@ -54,6 +54,13 @@ class Findings:
         self._conversation = conversation
         self.handoff: Handoff | None = None
 
+    @property
+    def data(self) -> list[Any]:
+        """What the turn found, without the words that join it."""
+        calls = [[a.call.name, a.arguments, a.text] for a in self._conversation.tool_calls.answered]
+        handoff = self.handoff and [self.handoff.target, self.handoff.message, self.handoff.context]
+        return [calls, [*self._conversation.said], handoff]
+
     def __str__(self) -> str:
         answers = self._conversation.tool_calls.answered
         lines = [f"{a.call.name}({to_text(a.arguments)}) gave: {a.text}" for a in answers] + self._conversation.said
@@ -74,6 +81,6 @@ class Member(AgentStep):
         return Bounds.between(1, max(super().bounds(node).max_calls, self.agent.max_loops * self.agent.max_turns))
 
     async def run(self, job: Job) -> Any:
-        conversation = self.converse(job, self.parts(job), self._handoff)
+        conversation = self.converse(job, self.prompt(job), self._handoff)
         job.detail = Findings(conversation)
         return await conversation.answer()

@@ -9,7 +9,7 @@ from typing import Any
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.output import Output
-from flowgraph.agents.prompted import Parts
+from flowgraph.agents.prompt import Prompt
 from flowgraph.blocks.form import Form
 from flowgraph.blocks.plan_compiler import Team, compile_plan
 from flowgraph.blocks.plan_data import Plan
@@ -163,7 +163,7 @@ class PlanBlock(Step):
 
     async def _plan_and_answer(self, job: Job) -> Any:
         lead, settings = self.lead, self._settings
-        task = job.frame.task if _sees_task_alone(lead, job) else "".join(lead.parts(job))
+        task = job.frame.task if _sees_task_alone(lead, job) else lead.prompt(job).text
 
         def check(plan: Plan) -> dict[str, Any]:
             body, tree = compile_plan(plan, self.team, task)
@@ -187,7 +187,7 @@ class PlanBlock(Step):
 class _Lead(Step):
     kind = "agent"
 
-    def __init__(self, lead: AgentStep, prompt: Parts, check: Any = None, repairs: int | None = None) -> None:
+    def __init__(self, lead: AgentStep, prompt: Prompt, check: Any = None, repairs: int | None = None) -> None:
         self._lead, self._prompt, self._check, self._repairs = lead, prompt, check, repairs
 
     async def run(self, job: Job) -> Any:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from flowgraph.agents.prompted import Parts, render
-from flowgraph.agents.view import Section
+from flowgraph.agents.prompt import Prompt, Worded
 from flowgraph.blocks.plan_compiler import Team
 from flowgraph.runtime.outcome import Failure
+from flowgraph.steps.ancestry import Section
 from flowgraph.values.text import brief, to_json
 
 GUIDELINES = {
@@ -27,21 +27,26 @@ joined, and {id} is the one output that the item came from.
 - return_steps lists the ids of the steps whose outputs you need for the final answer."""
 
 
-def planning_prompt(task: Any, team: Team, guideline: str) -> Parts:
-    listed = "\n".join(f"- {name}: {step.description}".removesuffix(": ") for name, step in team.workers.items())
+def planning_prompt(task: Any, team: Team, guideline: str) -> Prompt:
+    about = {name: step.description for name, step in team.workers.items()}
+    agents = Worded(about, lambda: "\n".join(f"- {name}: {text}".removesuffix(": ") for name, text in about.items()))
+    instructions = Worded([bool(team.inline), team.limit, guideline], lambda: _instructions(team, guideline))
+    return Prompt(
+        [
+            Section("task", "task", task),
+            *[Section("agents", "agents", agents)] * bool(about),
+            Section("instructions", "instructions", instructions),
+        ]
+    )
+
+
+def _instructions(team: Team, guideline: str) -> str:
     inline = "You may define agents of your own in inline_agents." if team.inline else "Use only the agents listed."
     size = (
         f"Each step, and each item of a for_each, counts as one agent. The hard limit is {team.limit}. "
         f"Size guideline: {guideline} ({GUIDELINES[guideline]})."
     )
-    example = f"A small plan, to show the form: {to_json(_example(team))}"
-    return render(
-        [
-            Section("task", "task", task),
-            *[Section("agents", "agents", listed)] * bool(listed),
-            Section("instructions", "instructions", f"{_RULES}\n- {inline}\n- {size}\n{example}"),
-        ]
-    )
+    return f"{_RULES}\n- {inline}\n- {size}\nA small plan, to show the form: {to_json(_example(team))}"
 
 
 def _example(team: Team) -> dict[str, Any]:
@@ -54,14 +59,15 @@ def _example(team: Team) -> dict[str, Any]:
     return ({} if team.workers else {"inline_agents": inline}) | {"phases": phases, "return_steps": ["review"]}
 
 
-def answering_prompt(task: Any, outputs: dict[str, Any], failures: Sequence[Failure]) -> Parts:
-    missing = "\n".join(f"- {failure.step} failed for the item {brief(failure.item, 200)}" for failure in failures)
-    instructions = "Your workers have finished. Answer the task from their outputs."
-    return render(
+def answering_prompt(task: Any, outputs: dict[str, Any], failures: Sequence[Failure]) -> Prompt:
+    failed = [[failure.step, failure.item] for failure in failures]
+    missing = Worded(failed, lambda: "\n".join(f"- {s} failed for the item {brief(item, 200)}" for s, item in failed))
+    ask = "Your workers have finished. Answer the task from their outputs." + " Say what is missing." * bool(failed)
+    return Prompt(
         [
             Section("task", "task", task),
             *(Section("output", name, value) for name, value in outputs.items()),
-            *[Section("missing", "missing", missing)] * bool(missing),
-            Section("instructions", "instructions", instructions + " Say what is missing." * bool(missing)),
+            *[Section("missing", "missing", missing)] * bool(failed),
+            Section("instructions", "instructions", Worded(None, lambda: ask)),
         ]
     )

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from flowgraph.agents.agent_step import AgentStep
-from flowgraph.agents.prompted import Prompted, render
-from flowgraph.agents.view import Section, ancestry
+from flowgraph.agents.prompt import Prompt, Worded
+from flowgraph.agents.prompted import Prompted
 from flowgraph.blocks.form import Block, Form, next_round
 from flowgraph.blocks.handoff import Findings, Member
 from flowgraph.common.errors import StepError
@@ -18,9 +18,9 @@ from flowgraph.compiler.scope import Scope
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.slots import Clock
+from flowgraph.steps.ancestry import Section, ancestry
 from flowgraph.steps.nested import Delegate
 from flowgraph.syntax import FlowError, ast, nearest
-from flowgraph.values.text import to_text
 
 
 class SwarmBlock(Block):
@@ -134,7 +134,7 @@ class SwarmBlock(Block):
                 run.root.stop(cancel=False)
                 if not run.inline:
                     break
-        found = "".join(render(_findings(job.frames)))
+        found = Prompt(_findings(job.frames)).text
         # A timeout would not strike at the same moment again, and later steps build on this.
         if self._on_limit == "continue" and reason in self._timeouts and job.run.journal and job.key:
             job.run.journal.put(job.key, job.node.name, "json", json.dumps(found))
@@ -157,9 +157,15 @@ def _member(name: str, step: Step, others: dict[str, str]) -> Step:
 def _findings(turns: Sequence[Frame]) -> list[Section]:
     """A member that is a flow has no findings of its own, so those are the outputs of its steps."""
     found = [
-        Section("turn", job.node.name, str(job.detail) if isinstance(job.detail, Findings) else job.value)
+        Section("turn", job.node.name, Worded(job.detail.data, job.detail.__str__))
+        if isinstance(job.detail, Findings)
+        else Section("turn", job.node.name, job.value)
         for turn in turns
         for job in (turn.jobs if isinstance(turn.jobs[0].detail, Findings) else turn.walk())
         if isinstance(job.detail, Findings) or (job.status == "completed" and job.node.step.takes_slot)
     ]
-    return [section for section in found if to_text(section.value)]
+    return [section for section in found if not _is_blank(section.value)]
+
+
+def _is_blank(value: Any) -> bool:
+    return not any(value.data) if isinstance(value, Worded) else isinstance(value, str) and not value

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from flowgraph.agents.view import ancestry
 from flowgraph.common.errors import StoreError
 from flowgraph.durable.places import place_of, with_path
 from flowgraph.runtime.outcome import Interrupt
+from flowgraph.steps.ancestry import ancestry
 from flowgraph.store.texts import Texts, sealed
 from flowgraph.syntax.names import canonical
 from flowgraph.values.digests import digest

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from flowgraph.agents.prompt import Worded
 from flowgraph.agents.prompted import Prompted
-from flowgraph.agents.view import Section
 from flowgraph.compiler.graph import Step
 from flowgraph.flow import Flow
 from flowgraph.patterns.memory import RECALL, REMEMBER, Recall, Remember, recalled
 from flowgraph.patterns.team import awareness, structure
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import One
+from flowgraph.steps.ancestry import Section
 from flowgraph.steps.table import step_table
 from flowgraph.syntax import ast, parse
 from flowgraph.syntax.names import canonical
@@ -63,5 +64,6 @@ class Arrangement:
         return Flow(tree, steps, name=self.name, description=self.description)
 
     def _notes(self, layout: str, job: Job) -> list[Section]:
-        team = [Section("team", "team", f"{awareness(job.node)}\n\n{layout}".strip())] if self.team_awareness else []
+        about = Worded(self.text, lambda: f"{awareness(job.node)}\n\n{layout}".strip())
+        team = [Section("team", "team", about)] if self.team_awareness else []
         return team + (recalled(job) if self.memory is not None else [])

@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from flowgraph.agents.view import Section
 from flowgraph.compiler.graph import Step
 from flowgraph.patterns.transcript import Row, as_text, calls_in, row_of
 from flowgraph.runtime.executors import on_thread
 from flowgraph.runtime.job import Job
+from flowgraph.steps.ancestry import Section
 from flowgraph.values.text import to_text
 
 RECALL, REMEMBER = "(recall)", "(remember)"

@@ -65,7 +65,7 @@ class Delegate(Prompted):
         return self._output.schema if self._output else self.inner.schema
 
     async def run(self, job: Job) -> Any:
-        text = "".join(self.parts(job))
+        text = self.prompt(job).text
         asked = text
         for _ in range(self._retries):
             result = await self._program.run(asked, Options(images=job.run.images))

@@ -249,7 +249,7 @@ def test_a_custom_task_is_resumed_as_it_was_given():
 
 def test_an_unreadable_image_costs_no_other_task():
     flow, _ = rearrange("a", output_type="final")
-    with pytest.raises(BatchError, match=r"1 of 3 tasks.*cannot read the image") as raised:
+    with pytest.raises(BatchError, match=r"1 of 3 tasks.*cannot read the file") as raised:
         flow.batch_run(["x", "y", "z"], img=[None, "missing.png", None], batch_size=1)
     assert raised.value.results == ["A one", None, "A one"]
     with pytest.raises(ValueError, match="no API key"):

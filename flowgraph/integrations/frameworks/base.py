@@ -71,9 +71,9 @@ class ForeignStep(Prompted):
             raise ModelError("max_cost cannot be kept, as another framework's prices are unknown. Use max_calls.")
 
     async def run(self, job: Job) -> Any:
-        journal, shared, parts = job.run.journal, job.run.texts, self.parts(job)
-        job.note("prompt", model="", system="", user=[shared.setdefault(part, part) for part in parts])
-        text = "".join(parts)
+        journal, shared, prompt = job.run.journal, job.run.texts, self.prompt(job)
+        text = prompt.text
+        job.note("prompt", model="", system="", user=[shared.setdefault(part, part) for part in map(str, prompt.parts)])
         if job.run.dry:
             asked = Request([{"role": "user", "content": text}], agent=self.adapter.name, step=job.node.name)
             value = (await resolve_model(job.run.model).complete(asked, None)).text

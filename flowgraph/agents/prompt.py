@@ -1,0 +1,105 @@
+"""A prompt as typed parts: the user's data, kept apart from the wording that flowgraph puts around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from flowgraph.agents.template import Template
+from flowgraph.common.errors import StepError
+from flowgraph.steps.ancestry import Section
+from flowgraph.values.file import File
+from flowgraph.values.text import to_json, to_text
+
+Part = str | File
+
+
+@dataclass(frozen=True, slots=True)
+class Worded:
+    """A section's value that flowgraph puts into words of its own. Only `data` is the user's."""
+
+    data: Any
+    words: Callable[[], str]
+
+
+class Prompt:
+    """A filled template, if there is one, and then sections between tags. Nothing is rendered until it is asked for."""
+
+    def __init__(
+        self, sections: Sequence[Section], template: Template | None = None, values: Mapping[str, Any] | None = None
+    ) -> None:
+        """`values` has a value for each reference in `template`."""
+        self.sections = sections
+        self._template = template
+        self._values = values or {}
+
+    @property
+    def given(self) -> list[tuple[str, Any]]:
+        """The user's template and the data that the prompt shows, by name, with none of flowgraph's wording."""
+        given = [("prompt", self._template.text), *self._values.items()] if self._template else []
+        for _, name, value, number in self.sections:
+            data = value.data if isinstance(value, Worded) else value
+            given.append((name if number is None else f"{name}#{number}", data))
+        return given
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """The rendered pieces. What other prompts may show too is a piece by itself, so that it is kept once."""
+        parts: list[Part] = []
+        if self._template:
+            for piece in self._template.pieces:
+                parts += [piece] if isinstance(piece, str) else _shown(piece.reference, self._values[piece.reference])
+            parts += ["\n\n"] * bool(self.sections)
+        return [*parts, *_tagged(self.sections)]
+
+    @property
+    def text(self) -> str:
+        """The prompt for a step that takes only text."""
+        texts = [part for part in self.parts if isinstance(part, str)]
+        if len(texts) < len(self.parts):
+            file = next(part for part in self.parts if isinstance(part, File))
+            raise StepError(
+                f"This step takes only text, and its prompt holds {file!r}. "
+                "Give the file to a flowgraph Agent, or turn it into text in an earlier step."
+            )
+        return "".join(texts)
+
+    def content(self, images: Sequence[File] = ()) -> str | list[dict[str, Any]]:
+        """The user message's content in OpenAI's chat format, with `images` last."""
+        content: list[dict[str, Any]] = []
+        # Providers refuse a message with no text, and a part that is only white space.
+        for is_text, run in groupby(self.parts, lambda part: isinstance(part, str)):
+            if not is_text:
+                content += [file.part for file in run if isinstance(file, File)]
+            elif (text := "".join(map(str, run))).strip():
+                content.append({"type": "text", "text": text})
+        content = content or [{"type": "text", "text": "(empty)"}]
+        if len(content) == 1 and "text" in content[0] and not images:
+            return str(content[0]["text"])
+        return [*content, *(image.part for image in images)]
+
+
+def _tagged(sections: Sequence[Section]) -> list[Part]:
+    """Each section between tags that name it. A lone task or input goes as it is."""
+    parts: list[Part] = []
+    for kind, name, value, number in sections:
+        inside = list(_messages(value)) if kind == "conversation" else _shown(name, value)
+        if len(sections) == 1 and kind in ("task", "input") and any(isinstance(p, File) or p.strip() for p in inside):
+            return inside
+        named = "" if name == kind else f" {'name' if kind == 'item' else 'of'}={to_json(name)}"
+        opening = f"<{kind}{named}" + ("" if number is None else f' round="{number}"') + ">\n"
+        parts += ["\n\n" + opening if parts else opening, *inside, f"\n</{kind}>"]
+    return parts
+
+
+def _messages(history: Sequence[Mapping[str, Any]]) -> Iterator[Part]:
+    for index, message in enumerate(history):
+        yield ("\n\n" if index else "") + f"{message['role']}: "
+        yield from _shown("history", message["content"])
+
+
+def _shown(name: str, value: Any) -> list[Part]:
+    return [value.words() if isinstance(value, Worded) else to_text(value)]

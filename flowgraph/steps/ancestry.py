@@ -1,0 +1,69 @@
+"""What came before a step: its ancestors' outputs in written order, and nothing of other items."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from flowgraph.compiler.graph import Node
+from flowgraph.runtime.frame import Frame
+from flowgraph.runtime.job import Job
+from flowgraph.runtime.reading import Origins, last_completed, origins_of
+
+
+class Section(NamedTuple):
+    kind: str  # task, output or item; agents add their own
+    name: str
+    value: Any
+    round: int | None = None
+
+
+def ancestry(job: Job, left_out: Iterable[Job | None] = ()) -> Iterator[Section]:
+    """The task, then each ancestor's output, then the items, outermost first."""
+    levels = [job]
+    while levels[0].frame.outer and levels[0].frame.owner:
+        levels.insert(0, levels[0].frame.owner)
+    origins = origins_of(job.frame)
+    items = [level.frame for level in levels if level.frame.body.item_name]
+    unseen = {frame.item.giver for frame in (*items, *origins.values()) if frame.item}
+    unseen.update(left_out)
+
+    def outputs(jobs: list[Job], number: int | None = None) -> Iterator[Section]:
+        for ancestor in jobs:
+            for node, value in _shown(ancestor, origins, unseen).items():
+                yield Section("item" if node.step.fans_out else "output", _title(node), value, number)
+
+    yield Section("task", "task", job.frame.task)
+    for level in levels:
+        frame = level.frame
+        if frame.owner and frame.outer and frame.owner.node.step.repeats:
+            for number, earlier in enumerate(frame.owner.frames[: frame.path[-1]], 1):
+                yield from outputs(earlier.jobs, number)
+        yield from outputs([frame.jobs[node.index] for node in level.node.ancestors()])
+    for frame in items:
+        assert frame.item
+        yield Section("item", frame.body.item_name or "", frame.item.value)
+
+
+def _title(node: Node) -> str:
+    source = node.step.source
+    return f"from {source.text}" if source else "earlier" if node.step.fans_out else node.name
+
+
+def _shown(job: Job, origins: Origins, left_out: set[Job | None]) -> dict[Node, Any]:
+    step = job.node.step
+    if not step.exports:
+        return {job.node: job.value} if step.shown and job not in left_out else {}
+
+    def inside(frame: Frame | None) -> dict[Node, Any]:
+        jobs = frame.jobs if frame and frame.status == "completed" else ()
+        return {node: value for inner in jobs for node, value in _shown(inner, origins, left_out).items()}
+
+    if not step.fans_out:
+        return inside(last_completed(job))
+    if (origin := origins.get(job)) and origin.item:
+        return {job.node: origin.item.value} | inside(origin)
+    if job in left_out:
+        return {}
+    rows = [inside(frame) for frame in job.frames]
+    ran = {node for row in rows for node in row}
+    nodes = [n for n in step.arms[0].walk() if n in ran or (not ran and n.step.shown and not n.step.exports)]
+    return {node: [row.get(node) for row in rows] for node in nodes if not node.step.fans_out}
