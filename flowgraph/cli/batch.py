@@ -3,13 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from flowgraph.cli.exits import DONE, FAILED, PAUSED
 from flowgraph.cli.invocation import Batch, Invocation, less_spent
 from flowgraph.cli.results_file import Record, ResultsFile
+from flowgraph.cli.rows import Row
 from flowgraph.cli.running import (
     MOST_LISTED,
     Answers,
@@ -23,7 +23,6 @@ from flowgraph.cli.running import (
     say_pending,
     waits,
 )
-from flowgraph.cli.spreadsheet import Row
 from flowgraph.cli.terminal import answer, as_json_text, say
 from flowgraph.common.usage import Usage
 from flowgraph.compiler.graph import Node
@@ -61,7 +60,7 @@ def run_batch(
     invocation: Invocation, batch: Batch, manner: Manner, answers: Mapping[str, Answers] | None = None
 ) -> int:
     flow, options = invocation.load()
-    rows = batch.tasks.rows(task_fields(flow))
+    rows = list(batch.tasks.rows(task_fields(flow)))
     sound = [index for index, row in enumerate(rows) if not row.fault]
     tasks = [rows[index].task for index in sound]
     if _over_the_task(flow) and tasks and all(isinstance(task, dict | str) for task in tasks):
@@ -91,7 +90,7 @@ def run_batch(
         if not (manner.asks and waits(result)):  # an answer may yet change it
             written.add(sound[number], _record(rows[sound[number]], result))
 
-    with carrying_on(invocation), closing(written):
+    with carrying_on(invocation), written:
         if answers:
             record(invocation.store, answers)
         while True:
@@ -106,6 +105,7 @@ def run_batch(
         for index, result in zip(sound, results, strict=True):
             if waits(result):
                 written.add(index, _record(rows[index], result))
+        written.finish()
     if manner.as_json and batch.output:  # without a file, the results are the JSON
         counts = Counter([*(result.status for result in results), *("invalid" for row in rows if row.fault)])
         answer(as_json_text({"run_id": invocation.run_id, "tasks": counts, "usage": sum(usages, Usage()).to_dict()}))

@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from flowgraph.cli import flags
 from flowgraph.cli.exits import BAD_INPUT
+from flowgraph.cli.signals import stopping_on_signals
 from flowgraph.cli.sketch import inspected, is_flow_text
 from flowgraph.cli.tasks import Format, TaskFile
 from flowgraph.cli.terminal import answer, as_json_text, say
@@ -73,6 +74,7 @@ def _run_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 @app.command()
+@stopping_on_signals()
 def run(
     file: flags.File,
     task: Annotated[str | None, Argument(metavar="TASK", help="The task. Without one, standard input is read.")] = None,
@@ -85,6 +87,7 @@ def run(
     format: Annotated[Format | None, Option(help="How to read tasks, if not by the file's ending.")] = None,
     encoding: Annotated[str | None, Option(help="The task file's, if not UTF-8.", metavar="NAME")] = None,
     header_line: Annotated[int | None, Option(help="Where a CSV file's header is.", min=1, metavar="N")] = None,
+    run_totals: Annotated[bool, Option("--run-totals", help="Run a last CSV row that looks like totals.")] = False,
     output: flags.Results = None,
     image: flags.Images = None,
     model: flags.Model = None,
@@ -123,7 +126,7 @@ def run(
     if output and not tasks:
         raise InputError("-o is for --tasks. A single run's answer goes to standard output.")
     invocation = Invocation(file, new_run_id() if run_id is None else run_id, store, options, model, api_key_env)
-    source = TaskFile(tasks or task_file or "-", format, encoding, header_line)
+    source = TaskFile(tasks or task_file or "-", format, encoding, header_line, run_totals)
     manner = Manner(as_json, quiet, may_ask=not no_ask)
     if dry_run:
         from flowgraph.cli.dry_run import show_prompts
@@ -137,6 +140,7 @@ def run(
 
 
 @app.command()
+@stopping_on_signals()
 def resume(
     run: flags.Run,
     approve: Annotated[list[str] | None, Option(metavar="ID", help="Approve a request, by id or by name.")] = None,

@@ -20,7 +20,7 @@ from flowgraph.blocks.example_replies import example_reply
 from flowgraph.blocks.handoff import HandoffTool
 from flowgraph.cli import terminal
 from flowgraph.cli.exits import DONE, FAILED
-from flowgraph.cli.spreadsheet import Row
+from flowgraph.cli.rows import Row, Rows
 from flowgraph.common.usage import Usage
 from flowgraph.compiler.examples import example_of
 from flowgraph.compiler.graph import Body, Node, Reference
@@ -215,7 +215,7 @@ def _go_through(flow: Flow, task: Any, rehearsal: _Rehearsal, options: dict[str,
     return None
 
 
-def show_prompts(flow: Flow, rows: Sequence[Row], options: dict[str, Any], as_json: bool) -> int:
+def show_prompts(flow: Flow, rows: Rows | Sequence[Row], options: dict[str, Any], as_json: bool) -> int:
     # One step at a time and as written, so that the prompts come in the order of the text.
     options = {name: options[name] for name in ("images", "targets") if name in options}
     options |= {"concurrency": 1, "optimize": False}

@@ -1,3 +1,3 @@
-"""The exit statuses."""
+"""The exit statuses. Those after a signal are in signals.py."""
 
-DONE, FAILED, BAD_INPUT, PAUSED, INTERRUPTED = 0, 1, 2, 3, 130
+DONE, FAILED, BAD_INPUT, PAUSED = 0, 1, 2, 3

@@ -12,9 +12,10 @@ from typing import Any
 import typer
 
 from flowgraph.cli import terminal
-from flowgraph.cli.exits import DONE, FAILED, INTERRUPTED, PAUSED
+from flowgraph.cli.exits import DONE, FAILED, PAUSED
 from flowgraph.cli.history import find_runs
 from flowgraph.cli.invocation import Invocation, less_spent
+from flowgraph.cli.signals import exit_status
 from flowgraph.cli.terminal import say
 from flowgraph.common.errors import StoreError
 from flowgraph.common.usage import Usage
@@ -73,13 +74,13 @@ def run_task(
 
 @contextmanager
 def carrying_on(invocation: Invocation) -> Iterator[None]:
-    """Keeps what the user's functions print out of the answer, and words a Ctrl-C."""
+    """Keeps what the user's functions print out of the answer, and words a Ctrl-C or SIGTERM."""
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         say("\nInterrupted." + (f" {how_to_resume(invocation)}" if _has_begun(invocation) else ""))
-        raise typer.Exit(INTERRUPTED) from None
+        raise typer.Exit(exit_status(interrupt)) from None
 
 
 def _has_begun(invocation: Invocation) -> bool:

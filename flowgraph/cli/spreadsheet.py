@@ -1,15 +1,13 @@
 """CSV as spreadsheets and people save it. Cells stay text: no number or date is guessed at."""
 
 import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
 
-from flowgraph.cli.terminal import say
+from flowgraph.cli.rows import Row
 from flowgraph.syntax import did_you_mean, nearest
 from flowgraph.syntax.names import canonical
 from flowgraph.workflow.inputs import InputError
@@ -20,15 +18,7 @@ _SAMPLE_ROWS = 100
 _TOTALS = re.compile(r"(grand |sub-?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt|合计|合計|итого) ?:?", re.I)
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    line: int
-    task: Any
-    fault: str | None = None  # why it cannot be run
-
-
-@dataclass(frozen=True, slots=True)
-class _Record:
+class _Record(NamedTuple):
     line: int
     last_line: int
     cells: list[str]
@@ -40,26 +30,41 @@ class _Record:
         return max((number for number, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
 
 
-def read_csv(text: str, source: str, header_line: int | None, wanted: Collection[str]) -> list[Row]:
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    lines = text.split("\n")
-    declared = re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)  # Excel's own way to name the delimiter
+def read_csv(
+    lines: Callable[[], Iterator[str]], source: str, header_line: int | None, wanted: Collection[str], run_totals: bool
+) -> Iterator[Row]:
+    """Each call of `lines` reads the file from its start."""
+    csv.field_size_limit(2**31 - 1)
+    declared = re.fullmatch(r'"?sep=(.)"?\W*', next(lines(), "").rstrip("\n"), re.IGNORECASE)  # as Excel writes it
     skipped = header_line - 1 if header_line else int(bool(declared))
-    text = "\n" * min(skipped, len(lines)) + "\n".join(lines[skipped:])
-    delimiter = declared[1] if declared else max(_DELIMITERS + _NO_DELIMITER, key=lambda d: _fit(text, d))
-    records = list(_records(text, delimiter))
+
+    def records(delimiter: str) -> Iterator[_Record]:
+        return _records(islice(lines(), skipped, None), skipped, delimiter)
+
+    delimiter = declared[1] if declared else max(_DELIMITERS + _NO_DELIMITER, key=lambda d: _fit(records(d), d))
+    table = _refusing_open_quotes(records(delimiter), source)
+    if not (sample := list(islice(table, _SAMPLE_ROWS))):
+        return
+    header = sample[0]
+    if header.fault:
+        raise InputError(f"{source}:{header.line}: {header.fault}")
+    if not header_line:
+        _refuse_a_title(sample, source)
+    columns = _columns(header, islice(records(delimiter), 1, None), f"{source}:{header.line}", wanted)
+    for record in chain(sample[1:], table):
+        yield _row(record, columns, len(header.cells))
+    if len(sample) > 2 and not run_totals and _looks_like_totals(record):
+        raise InputError(
+            f"{source}:{record.line}: The last row looks like a row of totals, not a task. "
+            "Delete it, or give `flowgraph run` the option --run-totals to run it."
+        )
+
+
+def _refusing_open_quotes(records: Iterable[_Record], source: str) -> Iterator[_Record]:
     for record in records:
         if record.fault and record.last_line > record.line:  # where the next row starts is anyone's guess
             raise InputError(f"{source}:{record.line}: {record.fault}")
-    if not records:
-        return []
-    header, *body = records[0 if header_line else _header_index(records, source) :]
-    if header.fault:
-        raise InputError(f"{source}:{header.line}: {header.fault}")
-    columns = _columns(header, body, f"{source}:{header.line}", wanted)
-    if len(body) > 1 and _looks_like_totals(body[-1]):
-        body[-1] = replace(body[-1], fault="This looks like a row of totals. Delete it, or move it up to run it.")
-    return [_row(record, columns, len(header.cells)) for record in body]
+        yield record
 
 
 def _looks_like_totals(record: _Record) -> bool:
@@ -67,26 +72,26 @@ def _looks_like_totals(record: _Record) -> bool:
     return bool(_TOTALS.fullmatch(label) and figures) and not re.search(r"[^\W\d]", "".join(figures))
 
 
-def _records(text: str, delimiter: str) -> Iterator[_Record]:
+def _records(lines: Iterable[str], skipped: int, delimiter: str) -> Iterator[_Record]:
     """Those that hold something."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        line = reader.line_num + 1
+        line = skipped + reader.line_num + 1
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error:
             fault = 'A quote in this row is not closed, or has text after it. Inside quotes, write a quote as "".'
-            yield _Record(line, reader.line_num, [], fault)
+            yield _Record(line, skipped + reader.line_num, [], fault)
         else:
-            if any(cell.strip() for cell in cells):
-                yield _Record(line, reader.line_num, cells)
+            if any(map(str.strip, cells)):
+                yield _Record(line, skipped + reader.line_num, cells)
 
 
-def _fit(text: str, delimiter: str) -> tuple[bool, bool, int, bool]:
+def _fit(records: Iterable[_Record], delimiter: str) -> tuple[bool, bool, int, bool]:
     """How well a delimiter makes a table of the first rows."""
-    widths = [len(record.cells) for record in islice(_records(text, delimiter), _SAMPLE_ROWS)] or [0]
+    widths = [len(record.cells) for record in islice(records, _SAMPLE_ROWS)] or [0]
     usual, agreeing = _usual(widths)
     if delimiter == _NO_DELIMITER:
         return False, False, 1, False
@@ -99,33 +104,30 @@ def _usual(numbers: list[int]) -> tuple[int, int]:
     return max(Counter(numbers).items(), key=lambda counted: (counted[1], counted[0]))
 
 
-def _header_index(records: list[_Record], source: str) -> int:
-    """A title is narrower than the table under it. So is a header with unnamed columns, hence the further signs."""
-    first, sample = records[0], records[:_SAMPLE_ROWS]
-    usual = _usual([record.extent for record in sample])[0]
-    if first.extent >= usual or first.fault:
-        return 0
-    index = next(number for number, record in enumerate(sample) if record.extent >= usual)
-    header, above = records[index], records[:index]
-    set_apart = header.line > above[-1].last_line + 1
-    padded = usual > 2 and all(record.extent == 1 and len(record.cells) >= usual for record in above)
-    if (set_apart or padded) and all(re.search(r"[^\W\d]", cell) for cell in header.cells if cell.strip()):
-        say(f"{source}: The header is on line {header.line}, and what is above it is left out.")
-        return index
-    raise InputError(
-        f"{source}:{first.line}: This line has {first.extent} filled column(s), and most rows have {usual}. If it is "
-        f"a title, give --header-line {header.line}. If it is the header, name every column, put quotes around "
-        f"cells that hold the delimiter, or give --header-line {first.line}."
-    )
+def _refuse_a_title(sample: list[_Record], source: str) -> None:
+    """A title is narrower than the table under it, but so is a header with unnamed columns. Only the user knows."""
+    first, usual = sample[0], _usual([record.extent for record in sample])[0]
+    if first.extent < usual:
+        wide = next(record for record in sample if record.extent >= usual)
+        raise InputError(
+            f"{source}:{first.line}: This line has {first.extent} filled column(s), and most rows have {usual}. If it "
+            f"is a title, give --header-line {wide.line}. If it is the header, name every column, put quotes around "
+            f"cells that hold the delimiter, or give --header-line {first.line}."
+        )
 
 
-def _columns(header: _Record, body: list[_Record], place: str, wanted: Collection[str]) -> dict[int, str]:
+def _columns(header: _Record, body: Iterable[_Record], place: str, wanted: Collection[str]) -> dict[int, str]:
     """The names by position, spelt as the flow spells them. A column with no name and no values is left out."""
     names = [canonical(cell) for cell in header.cells]
     spellings = {_folded(name): name for name in wanted if name not in names}
+    unused = {index for index, name in enumerate(names) if not name}
+    for record in body if unused else ():
+        unused -= {index for index in unused if index < len(record.cells) and record.cells[index].strip()}
+        if not unused:
+            break
     columns: dict[int, str] = {}
     for index, name in enumerate(names):
-        if name or any(index < len(record.cells) and record.cells[index].strip() for record in body):
+        if index not in unused:
             columns[index] = name if name in wanted else spellings.get(_folded(name), name or f"column {index + 1}")
     for name, count in Counter(columns.values()).items():
         if count > 1:
@@ -145,7 +147,7 @@ def _folded(name: str) -> str:
 
 def _row(record: _Record, columns: dict[int, str], width: int) -> Row:
     cells, fault = record.cells, record.fault
-    if record.extent > width:
+    if len(cells) > width and record.extent > width:
         fault = f"This row has {record.extent} cells, and the header {width}. Quote cells that hold the delimiter."
     return Row(
         record.line, {name: cells[i].rstrip(" ") if i < len(cells) else "" for i, name in columns.items()}, fault

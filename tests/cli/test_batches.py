@@ -37,8 +37,6 @@ def read(cli, write):
         "name\tnote\nZoë\tlate, again\nBo\t007\n",
         "sep=;\nname;note\nZoë;late, again\nBo;007\n",
         '\n\nname , note,,\n,,,\nZoë , "late, again",,\n\nBo,007,,\n,,,\n',
-        'Tickets of May\n\nname,note\nZoë,"late, again"\nBo,007\n',
-        "Tickets, May;\n;\nname;note\nZoë;late, again\nBo;007\n",
     ],
 )
 def test_csv_as_it_is_really_saved(read, content):
@@ -85,6 +83,19 @@ def test_a_file_that_is_unclear_is_refused_with_the_cause(read, name, content, c
     refused = read(name, content)
     assert (refused.status, refused.out) == (2, "")
     assert cause in refused.err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'Tickets of May\n\nname,note\nZoë,"late, again"\nBo,007\n',
+        "Tickets, May;\n;\nname;note\nZoë;late, again\nBo;007\n",
+    ],
+)
+def test_a_title_is_left_out_only_when_the_user_says_so(read, content):
+    refused = read("t.csv", content)
+    assert (refused.status, refused.out) == (2, "") and "--header-line 3" in refused.err
+    assert [row["output"] for row in read("t.csv", content, "--header-line", "3").rows] == TABLE
 
 
 def test_options_settle_what_is_unclear(read):
@@ -189,7 +200,9 @@ def test_one_budget_holds_over_a_batch(cli, write, server):
     assert (cli("resume", "last").status, len(server.requests)) == (0, 5)
 
 
-@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, "cancelled"), (signal.SIGKILL, "killed")])
+@pytest.mark.parametrize(
+    ("ending", "status"), [(signal.SIGINT, "cancelled"), (signal.SIGTERM, "cancelled"), (signal.SIGKILL, "killed")]
+)
 def test_a_batch_that_is_cut_short(cli, write, server, spawn, wait_until, ending, status):
     server.script = ["A", HANG, lambda seen: seen.prompt.upper()]
     process = spawn("run", write("w.yaml", ONE), "--tasks", write("t.txt", "a\nb\nc"), "--concurrency", "1")
@@ -198,7 +211,7 @@ def test_a_batch_that_is_cut_short(cli, write, server, spawn, wait_until, ending
     process.send_signal(ending)
     out, err = process.communicate()
     assert json.loads(out)["output"] == "A"
-    assert ("flowgraph resume" in err) == (ending == signal.SIGINT)
+    assert ("flowgraph resume" in err) == (ending != signal.SIGKILL)
     [listed] = cli("runs", "--json").json
     assert (listed["status"], listed["tasks"]) == (status, {"completed": 1, status: 1, "not started": 1})
     assert ([row["output"] for row in cli("resume", "last").rows], len(server.requests)) == (["A", "B", "C"], 4)
@@ -222,12 +235,16 @@ def test_other_columns_do_not_run_a_finished_batch_again(cli, write, server, edi
     assert (refused.status, len(server.requests)) == (2, 2) and "the columns name, city" in refused.err
 
 
-@pytest.mark.parametrize(
-    ("last", "status"), [("Total,7", "invalid"), ('grand total:,"1.234,5 €"', "invalid"), ("Total,fuel", "completed")]
-)
-def test_a_row_of_totals_is_not_run(read, last, status):
-    rows = read("t.csv", f"name,amount\nTotal,3\nBo,4\n{last}\n").rows
-    assert [row["status"] for row in rows] == ["completed", "completed", status]
+@pytest.mark.parametrize("last", ["Total,7", 'grand total:,"1.234,5 €"'])
+def test_what_may_be_a_row_of_totals_is_run_only_when_the_user_says_so(read, cli, last):
+    refused = read("t.csv", content := f"name,amount\nAl,3\nBo,4\n{last}\n")
+    assert (refused.status, refused.out) == (2, "") and "t.csv:4" in refused.err and "--run-totals" in refused.err
+    for ran in (read("t.csv", content, "--run-totals"), cli("resume", "last")):
+        assert [row["status"] for row in ran.rows] == ["completed"] * 3
+
+
+def test_a_row_that_is_only_called_total_is_a_task(read):
+    assert [row["status"] for row in read("t.csv", "name,sells\nTotal,3\nBo,4\nTotal,fuel\n").rows] == ["completed"] * 3
 
 
 @pytest.mark.parametrize("results", ["out.csv", "out.jsonl"])
