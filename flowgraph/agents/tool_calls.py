@@ -104,7 +104,7 @@ class ToolCalls:
             answer.refuse(redaction.message(str(error)))
         except (StoreError, LimitError):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # argparse, for one, exits on bad arguments
             redaction.note_raised(self._job.run, error)
             answer.refuse(f"The tool raised {type(error).__name__}.", redaction.describe(error))
         return False

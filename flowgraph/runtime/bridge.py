@@ -1,27 +1,40 @@
-"""Sync calls over the one async path. They share a background loop, so that connections outlive a run."""
+"""Sync calls over the one async path. Each hands its coroutine to an event loop on another thread, and waits."""
 
 from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator
-from contextlib import contextmanager
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from flowgraph.common.forks import after_fork
 from flowgraph.runtime.job import Job, current_job
+from flowgraph.runtime.loop_threads import LoopThread, PooledLoop, pool
 from flowgraph.runtime.outcome import Interrupt
 
 T = TypeVar("T")
 _CANCEL_SECONDS = 2.0
 
-home_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("flowgraph_home_loop", default=None)
-"""A running loop for sync calls to use in place of the shared one, as virtual time needs."""
-blocks_outer_loop: ContextVar[Job | None] = ContextVar("flowgraph_blocks_outer_loop", default=None)
+CTRL_C = "interrupted by Ctrl-C"
+"""The message with which a sync call's task is cancelled when a `KeyboardInterrupt` reaches its caller."""
 
-_lock = threading.Lock()
-_shared: asyncio.AbstractEventLoop | None = None
+home_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("flowgraph_home_loop", default=None)
+"""A running loop for sync calls to use in place of a borrowed one, as virtual time needs."""
+blocks_outer_loop: ContextVar[Job | None] = ContextVar("flowgraph_blocks_outer_loop", default=None)
+"""The async step that made this sync call. Its own loop can do nothing until the call returns."""
+
+
+class KeepsOwnTime(ABC):
+    """An event loop whose clock is not the real one, so that an ordinary loop cannot stand in for it."""
+
+    @abstractmethod
+    def stand_in(self) -> asyncio.AbstractEventLoop:
+        """A new loop of the same kind, for a sync call that blocks this one."""
 
 
 def enclosing_job() -> Job | None:
@@ -34,8 +47,8 @@ def enclosing_job() -> Job | None:
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
-        with _loop_for_sync_calls() as loop:
-            return _wait_for(coroutine, loop)
+        with sync_caller() as call:
+            return call(coroutine)
     except Interrupt:
         coroutine.close()
         raise
@@ -45,18 +58,12 @@ def iterate_sync(batches: AsyncGenerator[list[T]]) -> Generator[T]:
     async def next_batch() -> list[T] | None:
         return await anext(batches, None)
 
-    with _loop_for_sync_calls() as loop:
+    with sync_caller() as call:
         try:
-            while (batch := _wait_for(next_batch(), loop)) is not None:
+            while (batch := call(next_batch())) is not None:
                 yield from batch
         finally:
-            if batches.ag_frame is not None and not loop.is_closed():  # type: ignore[attr-defined]
-                closing = asyncio.run_coroutine_threadsafe(_close(batches), loop)
-                # The collector may close an abandoned stream on the loop's own thread, which must not wait for itself.
-                if _running_loop() is not loop:
-                    closed = threading.Event()
-                    closing.add_done_callback(lambda _: closed.set())
-                    closed.wait(_CANCEL_SECONDS)
+            call.close(batches)
 
 
 async def on_loop(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
@@ -64,99 +71,159 @@ async def on_loop(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEvent
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
 
 
-async def _close(batches: AsyncGenerator[Any]) -> None:
-    await batches.aclose()
+class SyncCaller:
+    """Runs coroutines on one loop, for a thread that waits for each of them."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, blocked_step: Job | None = None) -> None:
+        self._loop = loop
+        self._blocked_step = blocked_step
+        self._unfinished: set[_Call] = set()
+
+    def __call__(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if asyncio._get_running_loop() is self._loop:
+            coroutine.close()
+            raise RuntimeError("A step cannot read the sync stream that it is a part of. Use the async one.")
+        call = _Call(coroutine)
+        try:
+            self._start(call)
+            while not call.done.wait(0.1):  # an endless wait misses a Ctrl-C that comes just as it begins
+                pass
+        except BaseException as interruption:
+            self._cancel(call, CTRL_C if isinstance(interruption, KeyboardInterrupt) else None)
+            for note in (note for error in call.errors for note in getattr(error, "__notes__", ())):
+                interruption.add_note(note)
+            raise
+        if call.errors:
+            raise call.errors.pop()
+        value: T = call.values.pop()
+        return value
+
+    def close(self, generator: AsyncGenerator[Any]) -> None:
+        """Close a generator that runs on the loop. This is safe wherever a sync generator's `finally` may run."""
+        if generator.ag_frame is None or self._loop.is_closed():  # type: ignore[attr-defined]
+            return
+        call = _Call(generator.aclose())
+        self._start(call)
+        # The collector may close an abandoned stream on the loop's own thread, which must not wait for itself.
+        if asyncio._get_running_loop() is not self._loop:
+            call.done.wait(_CANCEL_SECONDS)
+
+    def when_finished(self, callback: Callable[[], None]) -> None:
+        """Call back now, or else when the calls that outlived an interruption have ended."""
+
+        def after_the_rest() -> None:
+            if task := next((call.task for call in tuple(self._unfinished) if call.task), None):
+                task.add_done_callback(lambda _: after_the_rest())
+            else:
+                callback()
+
+        if self._unfinished:
+            self._loop.call_soon_threadsafe(after_the_rest)
+        else:
+            callback()
+
+    def _start(self, call: _Call) -> None:
+        def create_task() -> None:
+            call.task = self._loop.create_task(self._perform(call))
+
+        self._unfinished.add(call)
+        self._loop.call_soon_threadsafe(create_task)
+
+    async def _perform(self, call: _Call) -> None:
+        if self._blocked_step:
+            blocks_outer_loop.set(self._blocked_step)
+        try:
+            call.values.append(await call.coroutine)
+        except BaseException as error:  # it is the caller's to handle, even a `SystemExit`
+            call.errors.append(error)
+        self._unfinished.discard(call)
+        call.done.set()
+
+    def _cancel(self, call: _Call, message: str | None) -> None:
+        """Give the call a moment to record what it has done. A second Ctrl-C does not cut that moment short."""
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        while True:
+            with suppress(KeyboardInterrupt):
+                # Two hops, so that the task has begun by the time it is cancelled.
+                self._loop.call_soon_threadsafe(self._loop.call_soon, call.cancel_once, message)
+                call.done.wait(max(0.0, deadline - time.monotonic()))
+                return
 
 
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+class _Call:
+    task: asyncio.Task[None] | None = None
+    _cancelled = False
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self.coroutine = coroutine
+        self.done = threading.Event()
+        self.values: list[Any] = []
+        self.errors: list[BaseException] = []
+
+    def cancel_once(self, message: str | None) -> None:
+        if self.task and not self._cancelled:
+            self._cancelled = True
+            self.task.cancel(message)
 
 
 @contextmanager
-def _loop_for_sync_calls() -> Iterator[asyncio.AbstractEventLoop]:
+def sync_caller() -> Iterator[SyncCaller]:
+    """Gives `call(coroutine) -> result`. All the calls in the block run on the same loop."""
     job = enclosing_job()
-    loop = job.run.loop if job else home_loop.get() or _shared_loop()
-    if loop is not _running_loop():
-        yield loop
-        return
-    # Async code made a sync call, and so blocks the very loop that should serve it.
-    blocked = blocks_outer_loop.get()
-    blocks_outer_loop.set(job)
-    try:
-        # A loop in virtual time makes its own spare, so that the call stays in virtual time.
-        with loop_on_thread(getattr(loop, "spare", asyncio.new_event_loop)()) as spare:
-            yield spare
-    finally:
-        blocks_outer_loop.set(blocked)
+    loop = job.run.loop if job else home_loop.get()
+    if loop and loop is not asyncio._get_running_loop():
+        yield SyncCaller(loop)
+    # From here on, a `job` is an async step that made a sync call, and so blocks the very loop that should serve it.
+    elif isinstance(loop, KeepsOwnTime):
+        with loop_on_thread(loop.stand_in()) as stand_in:
+            yield SyncCaller(stand_in, job)
+    else:
+        loan = _loan_for_this_thread()
+        caller = SyncCaller(loan.pooled.loop, job)
+        try:
+            yield caller
+        finally:
+            loan.callers -= 1
+            caller.when_finished(loan.pooled.give_back)
+
+
+@dataclass(slots=True)
+class _Loan:
+    pooled: PooledLoop
+    thread: int
+    callers: int = 1
+
+
+_last_loan: ContextVar[_Loan | None] = ContextVar("flowgraph_last_loan", default=None)
+
+
+def _loan_for_this_thread() -> _Loan:
+    """A thread that makes a call while it reads a stream stays on the stream's loop, where its async clients work."""
+    loan = _last_loan.get()
+    if loan and loan.callers and loan.thread == threading.get_ident():
+        loan.callers += 1
+        loan.pooled.borrow()
+    else:
+        loan = _Loan(pool.borrow(), threading.get_ident())
+        _last_loan.set(loan)
+    return loan
 
 
 @contextmanager
 def loop_on_thread(loop: asyncio.AbstractEventLoop) -> Iterator[asyncio.AbstractEventLoop]:
     """Run `loop` on a thread for the length of the block, and then shut it down as `asyncio.run` would."""
-    finished = loop.create_future()
-
-    async def until_finished() -> None:
-        await finished
-
-    def serve() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(until_finished())
-
-    thread = threading.Thread(target=serve, name="flowgraph-loop", daemon=True)
-    thread.start()
+    running = LoopThread(loop)
     try:
         yield loop
     finally:
-        loop.call_soon_threadsafe(finished.set_result, None)
-        thread.join(_CANCEL_SECONDS)
-
-
-def _shared_loop() -> asyncio.AbstractEventLoop:
-    global _shared
-    with _lock:
-        if _shared is None:
-            _shared = asyncio.new_event_loop()
-            threading.Thread(target=_shared.run_forever, name="flowgraph-loop", daemon=True).start()
-        return _shared
-
-
-def _wait_for(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
-    done = threading.Event()
-    tasks: list[asyncio.Task[None]] = []
-    values: list[T] = []
-    errors: list[BaseException] = []
-
-    async def guarded() -> None:
-        try:
-            values.append(await coroutine)
-        except BaseException as error:  # `SystemExit` or `KeyboardInterrupt` in a task would end the shared loop
-            errors.append(error)
-        done.set()
-
-    try:
-        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(guarded())))
-        while not done.wait(0.1):  # an endless wait misses a Ctrl-C that comes just as it begins
-            pass
-    except BaseException as interruption:
-        # Two hops, so that the task has begun by the time it is cancelled.
-        loop.call_soon_threadsafe(loop.call_soon, lambda: [task.cancel() for task in tasks])
-        done.wait(_CANCEL_SECONDS)
-        for note in (note for error in errors for note in getattr(error, "__notes__", ())):
-            interruption.add_note(note)
-        raise
-    if errors:
-        raise errors.pop()
-    return values.pop()
+        running.stop()
+        running.thread.join(_CANCEL_SECONDS)
 
 
 def _forget_loops() -> None:
-    global _lock, _shared
-    _lock, _shared = threading.Lock(), None
     current_job.set(None)
     home_loop.set(None)
+    _last_loan.set(None)
 
 
 after_fork(_forget_loops)

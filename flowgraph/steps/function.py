@@ -14,7 +14,6 @@ from flowgraph.compiler.schemas import Shape
 from flowgraph.compiler.scope import Scope
 from flowgraph.durable.places import place_of
 from flowgraph.models.throttle import back_off
-from flowgraph.runtime.executors import drained
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import read
 from flowgraph.steps.signature import UserFunction
@@ -100,7 +99,7 @@ class FunctionStep(Step):
             context = user.context(job, place_of(job), received) if user.context_names else None
             call = self._retrying if user.marks.retries else self._call
             try:
-                value = drained(await call(job, args, kwargs, context))
+                value = await call(job, args, kwargs, context)
             except BaseException as error:
                 job.run.redaction.note_raised(job.run, error)
                 raise

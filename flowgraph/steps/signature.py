@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from types import CodeType
 from typing import Any
 
-from flowgraph.runtime.executors import Host, Resources, is_async, on_thread
+from flowgraph.runtime.executors import Host, completed, is_async, on_thread
 from flowgraph.runtime.job import Job
 from flowgraph.steps.context import Context
 from flowgraph.steps.marks import marks_of, name_of
@@ -80,28 +80,12 @@ class UserFunction:
         bound = inspect.BoundArguments(self.signature, arguments)
         return bound.args, bound.kwargs
 
-    @functools.cached_property
-    def _stays_in_driver(self) -> bool:
-        """As marked, or else if it names an agent or a flow, whose runs must join the outer one."""
-        if self.marks.driver is not None or self.marks.resources != Resources():
-            return bool(self.marks.driver)
-        named = _named_by(self._defined) if inspect.isfunction(self._defined) else ()
-        return any(hasattr(type(thing), "as_step") for thing in named)
-
     def call(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
-        if (executor := job.run.executor) and not (self._stays_in_driver and isinstance(executor, Host)):
-            return executor.call(self.function, args, kwargs, self.marks.resources)
+        if (executor := job.run.executor) and not (self.marks.driver and isinstance(executor, Host)):
+            return completed(executor.call(self.function, args, kwargs, self.marks.resources))
         if self.is_async:
-            return self.function(*args, **kwargs)  # type: ignore[no-any-return]
+            return completed(self.function(*args, **kwargs))
         return on_thread(self.function, *args, **kwargs)
-
-
-def _named_by(function: Callable[..., Any]) -> list[Any]:
-    try:
-        found = inspect.getclosurevars(function)
-    except ValueError:  # a variable of the enclosing function that is not yet set
-        return []
-    return [*found.nonlocals.values(), *found.globals.values()]
 
 
 @functools.lru_cache(maxsize=4096)

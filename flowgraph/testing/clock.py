@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from looptime import LoopTimeEventLoop
 
-from flowgraph.runtime.bridge import home_loop, loop_on_thread
+from flowgraph.runtime.bridge import KeepsOwnTime, home_loop, loop_on_thread
 
 T = TypeVar("T")
 # A working thread holds the clock for this long in real time, or until the next timer if that is further off.
@@ -22,7 +22,7 @@ class _Thread:
     awaited: int = 0  # the tasks that it handed to the loop, and is taken to be waiting for
 
 
-class VirtualLoop(LoopTimeEventLoop, asyncio.SelectorEventLoop):
+class VirtualLoop(LoopTimeEventLoop, asyncio.SelectorEventLoop, KeepsOwnTime):
     """looptime falls back to real time while any thread runs, even one that only waits for an agent on this loop.
 
     Here the clock stands still while a thread works, and jumps while all of them wait for the loop.
@@ -37,7 +37,7 @@ class VirtualLoop(LoopTimeEventLoop, asyncio.SelectorEventLoop):
         selector = self._selector
         selector.select = partial(self._select, selector.select, partial(type(selector).select, selector))  # type: ignore[method-assign]
 
-    def spare(self) -> "VirtualLoop":
+    def stand_in(self) -> "VirtualLoop":
         """For a sync call that async code makes, which blocks this loop. Its time is its own."""
         return VirtualLoop()
 

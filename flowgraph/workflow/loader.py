@@ -33,7 +33,7 @@ from flowgraph.workflow.settings import (
 from flowgraph.workflow.user_code import UnreadStep, UnreadTool
 
 FILE_ENDINGS = (".yaml", ".yml", ".json")
-_FUNCTION_OPTIONS = {"pure", "cpus", "gpus"}
+_FUNCTION_OPTIONS = {"pure", "cpus", "gpus", "driver"}
 _BAD_REFERENCE = re.compile(r"The (prompt|context) of '(.*?)' uses '(.*?)', ")
 
 

@@ -91,6 +91,7 @@ class CodeSettings(Settings):
     pure: bool | None = _about("The function changes nothing outside itself.")
     cpus: float | None = _about("What the function asks of Ray.", ge=0)
     gpus: float | None = _about("What the function asks of Ray.", ge=0)
+    driver: bool | None = _about("Under Ray, the function stays in this process, as it must to run an agent or a flow.")
 
 
 class MCPSettings(Settings):

@@ -155,6 +155,7 @@ def test_tools(executor):
 def test_an_agent_that_a_function_calls_is_under_the_limits(executor):
     agent = Agent(name="a", model=ScriptedModel())
 
+    @step(driver=True)
     def twice(text):
         return agent.run(agent.run(text))
 
@@ -255,6 +256,13 @@ def test_a_killed_worker_is_repeated_only_as_asked(cluster, tmp_path, retries):
         assert log.read_text().split().count("1") == 1
     assert flow.run([0, 1, 2], executor="ray", store=True, run_id="r").output == [0, 2, 4]
     assert sorted(log.read_text().split()) == ["0", "1", "1", "2"]
+
+
+def test_a_function_that_names_an_agent_is_not_kept_in_the_driver_unasked(cluster):
+    agent = Agent(name="a", model=ScriptedModel("hi"))
+    with pytest.raises(RunError, match=r"step\(driver=True\)"):
+        Flow("ask", {"ask": lambda text: agent.run(text)}).run("go", executor="ray")
+    assert agent.model.requests == []
 
 
 def test_an_agent_made_on_a_worker_ends_the_run(cluster):
