@@ -26,6 +26,8 @@ from flowgraph.steps.table import Steps, step_table
 from flowgraph.syntax import FlowError, Problems, ast, format_flow, parse
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     import networkx as nx
 
 
@@ -43,6 +45,7 @@ class Flow(DrawableFlow):
         self.source = source if isinstance(source, str) else format_flow(source)
         self.name = name
         self.description = description
+        self.defaults: dict[str, Any] = {}  # run options, for the calls that do not give them
         self._steps = step_table(steps)
         self.body = compile_flow(tree, self._steps, BLOCKS, lambda: self.source)
         self.program = Program(self.body, self.source, Result)
@@ -53,6 +56,15 @@ class Flow(DrawableFlow):
         from flowgraph.compiler.public_graph import tree_of
 
         return cls(tree_of(graph), steps, **naming)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Read a workflow file, and import the code that it names. Its `run:` options become `defaults`."""
+        from flowgraph.workflow.loader import load_into_program
+
+        workflow = load_into_program(path, cls)
+        workflow.flow.defaults, workflow.flow.warnings = workflow.run_options, workflow.warnings
+        return workflow.flow
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
@@ -122,7 +134,9 @@ class Flow(DrawableFlow):
             raise TypeError("Each task of a map has requests of its own. Answer with resume(result.run_id, ...).")
         tasks = list(tasks)
         with showing_progress(options.pop("progress", None), self.body, len(tasks)) as watchers:
-            return await self.program.map(tasks, Options.of(options), watchers, on_result, images_by_task)
+            return await self.program.map(
+                tasks, Options.of(self.defaults | options), watchers, on_result, images_by_task
+            )
 
     def map(self, tasks: Iterable[Any], **options: Any) -> list[Result]:
         """A result for each task, in order, under one `concurrency` and one budget. A failure is a failed result.
@@ -152,7 +166,7 @@ class Flow(DrawableFlow):
 
     async def _run(self, task: Any, options: dict[str, Any], listeners: Sequence[Listener] = ()) -> Result:
         with showing_progress(options.pop("progress", None), self.body) as watchers:
-            result = await self.program.run(task, Options.of(options), [*listeners, *watchers])
+            result = await self.program.run(task, Options.of(self.defaults | options), [*listeners, *watchers])
         result.raise_for_status()
         return result
 

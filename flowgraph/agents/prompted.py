@@ -40,15 +40,14 @@ class Prompted(Step):
         return 1.0
 
     def bind(self, scope: Scope) -> None:
-        name = scope.node.name
         if self.template is not None:
             for text in self.template.references:
-                scope.resolve(text, f"The prompt of '{name}'")
+                scope.resolve_in("prompt", text)
         elif self.context == "input":
             scope.read_input()
         elif self.context is not None:
             for text in self.context:
-                scope.resolve(text, f"The context of '{name}'")
+                scope.resolve_in("context", text)
         else:
             scope.read_all()
 

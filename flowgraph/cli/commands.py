@@ -16,8 +16,9 @@ from flowgraph.cli.exits import BAD_INPUT
 from flowgraph.cli.signals import stopping_on_signals
 from flowgraph.cli.sketch import inspected, is_flow_text
 from flowgraph.cli.tasks import Format, TaskFile
-from flowgraph.cli.terminal import answer, as_json_text, say
+from flowgraph.cli.terminal import answer, as_json_text, say, warn
 from flowgraph.common.errors import StoreError
+from flowgraph.flow import Flow
 from flowgraph.models import ModelError
 from flowgraph.render import DrawError
 from flowgraph.runtime.options import Options
@@ -178,11 +179,11 @@ def resume(
     raise typer.Exit(resume_run(run, store, verdicts, manner, options=options, **changes))
 
 
-def _inspect(file: str, imports: bool) -> Workflow:
+def _inspect(file: str, imports: bool) -> Workflow[Flow]:
     with redirect_stdout(sys.stderr):
         workflow = inspected(file, imports)
     for warning in workflow.warnings:
-        say(warning)
+        warn(warning)
     if workflow.unread:
         names = list(dict.fromkeys(workflow.unread))
         say(f"Not imported: {', '.join(names[:5])}{', …' * (len(names) > 5)}. Give --import to check those too.")

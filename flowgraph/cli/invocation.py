@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from flowgraph.cli.tasks import TaskFile
-from flowgraph.cli.terminal import say
+from flowgraph.cli.terminal import warn
 from flowgraph.common.usage import Usage
 from flowgraph.flow import Flow
 from flowgraph.models import resolve_model
@@ -79,9 +79,9 @@ class Invocation:
     def load(self, *, dry: bool = False) -> tuple[Flow, dict[str, Any]]:
         """The flow, and the options to run it with."""
         with redirect_stdout(sys.stderr):
-            workflow = Loader(runs=not dry, needs_model_keys=not self.model).load(Path(self.file))
+            workflow = Loader(Flow, runs=not dry, needs_model_keys=not self.model).load(Path(self.file))
         for warning in workflow.warnings:
-            say(warning)
+            warn(warning)
         options = workflow.run_options | self.options
         if self.key_variable and not self.model:
             raise InputError("--api-key-env goes with --model. For the file's own models, write api_key_env in it.")

@@ -17,11 +17,11 @@ def is_flow_text(argument: str) -> bool:
     return not argument.strip() or bool(re.search(r"[>→,;({\n]", argument))
 
 
-def inspected(file_or_text: str, imports: bool) -> Workflow:
+def inspected(file_or_text: str, imports: bool) -> Workflow[Flow]:
     """For the commands that run nothing."""
     if not is_flow_text(file_or_text):
-        return Loader(imports=imports, runs=False).load(Path(file_or_text))
+        return Loader(Flow, imports=imports, runs=False).load(Path(file_or_text))
     flow = Flow(
         file_or_text, [Agent(name, output=Any) for name in set(ast.step_names(parse(file_or_text))) if name.strip()]
     )
-    return Workflow(flow, warnings=[f"warning: {warning}" for warning in flow.warnings])
+    return Workflow(flow, warnings=flow.warnings)

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from flowgraph.durable.approvals import Pending, Reject
 from flowgraph.durable.places import with_path
 from flowgraph.render.text import printable
+from flowgraph.syntax import FlowError
 from flowgraph.values.text import brief, plain
 from flowgraph.workflow.inputs import using
 
@@ -29,6 +30,10 @@ def as_json_text(value: Any, indent: int | None = 2) -> str:
 
 def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(warning: FlowError) -> None:
+    say(f"{warning.place}: warning: {warning.summary}\n{warning.excerpt}")
 
 
 def readable(value: Any) -> str:

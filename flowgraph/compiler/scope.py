@@ -11,6 +11,7 @@ from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.schemas import Shape
 from flowgraph.syntax import Problems, nearest
 from flowgraph.syntax.ast import Position
+from flowgraph.syntax.errors import Mention
 
 _SHORT_WALK = 2
 
@@ -111,8 +112,14 @@ class Scope:
         self.names = names
         self.problems = problems
 
-    def error(self, message: str, position: Position | None = None, suggestion: str | None = None) -> None:
-        self.problems.add(message, position or self.node.position, suggestion)
+    def error(
+        self,
+        message: str,
+        position: Position | None = None,
+        suggestion: str | None = None,
+        mention: Mention | None = None,
+    ) -> None:
+        self.problems.add(message, position or self.node.position, suggestion, mention)
 
     def enter(self, arm: Body, item: Shape | None = None) -> Scope:
         """Bind a block's arm, and give the scope of its end."""
@@ -137,11 +144,18 @@ class Scope:
     def knows(self, text: str) -> bool:
         return self._lookup(text) is not None
 
-    def resolve(self, text: str, what: str, position: Position | None = None) -> Resolved | None:
+    def resolve_in(self, setting: str, text: str) -> Resolved | None:
+        """Resolve a reference that is written in one of the step's settings, such as its prompt."""
+        name = self.node.name
+        return self.resolve(text, f"The {setting} of '{name}'", mention=Mention(name, setting, text))
+
+    def resolve(
+        self, text: str, what: str, position: Position | None = None, mention: Mention | None = None
+    ) -> Resolved | None:
         """Resolve `text`, which `what` uses, and keep it in the node's references. A mistake is reported."""
         reference = self._lookup(text)
         if reference is None:
-            self._report_unknown(text, what, position)
+            self._report_unknown(text, what, position, mention)
             return None
         found = self._note_read(reference)
         shape, declared = found.shape, bool(reference.fields)
@@ -152,7 +166,7 @@ class Scope:
                 has = f"Its fields are {', '.join(known)}." if known else f"It gives {shape}."
                 advice = " Give it an output schema." if str(shape) == "text" and not depth else ""
                 message = f"{what} uses '{text}', but '{holder}' has no field '{name}'. {has}{advice}"
-                self.error(message, position, nearest(name, known))
+                self.error(message, position, nearest(name, known), mention)
                 return None
             declared = declared and known is not None
             shape = shape.field(name)
@@ -219,15 +233,15 @@ class Scope:
             reference, Shape.of(body.schema), tuple(fan_outs), body.sinks[0] if len(body.sinks) == 1 else None
         )
 
-    def _report_unknown(self, text: str, what: str, position: Position | None) -> None:
+    def _report_unknown(self, text: str, what: str, position: Position | None, mention: Mention | None) -> None:
         visible = ["task"]
         for scope in self._outward():
             visible += [name for ancestor in scope.node.ancestors() for name in names_in(ancestor)]
             visible += filter(None, [scope.names.body.item_name])
         name = text.split(".")[0]
         if any(name in scope.names.body.exports for scope in self._outward()):
-            self.error(f"{what} uses '{text}', but '{name}' does not run before it.", position)
+            self.error(f"{what} uses '{text}', but '{name}' does not run before it.", position, mention=mention)
         else:
             in_scope = ", ".join(list(dict.fromkeys(visible))[:12])
             message = f"{what} uses '{text}', which is not in scope. In scope: {in_scope}."
-            self.error(message, position, nearest(name, visible))
+            self.error(message, position, nearest(name, visible), mention)

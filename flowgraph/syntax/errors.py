@@ -4,11 +4,20 @@ import difflib
 import unicodedata
 from collections.abc import Callable, Iterable
 from itertools import islice
+from typing import NamedTuple
 
 from flowgraph.syntax.ast import Position
 
 _MOST_REPORTED = 50
 _EXCERPT_REACH = 60
+
+
+class Mention(NamedTuple):
+    """A reference that is written in a step's setting, and not in the flow's text."""
+
+    step: str
+    setting: str
+    reference: str
 
 
 class FlowError(ValueError):
@@ -24,6 +33,8 @@ class FlowError(ValueError):
         self.source_line = source_line
         self.suggestion = suggestion
         self.errors: list[FlowError] = [self]
+        self.file: str | None = None  # the workflow file in which `line` and `column` count, if there is one
+        self.mention: Mention | None = None  # the reference at fault, if the flow's text does not hold it
 
     @property
     def summary(self) -> str:
@@ -40,12 +51,14 @@ class FlowError(ValueError):
         shown = "".join(c if c.isprintable() else " " for c in before + after)
         return f"  {shown}\n  {' ' * sum(map(_width, before))}^"
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}" if self.file else f"line {self.line}, column {self.column}"
+
     def __str__(self) -> str:
-        if self.errors == [self] and not self.source_line:  # it has no place in any text
+        if self.errors == [self] and not (self.source_line or self.file):  # it has no place in any text
             return self.summary
-        return "\n\n".join(
-            f"line {error.line}, column {error.column}: {error.summary}\n{error.excerpt}" for error in self.errors
-        )
+        return "\n\n".join(f"{error.place}: {error.summary}\n{error.excerpt}" for error in self.errors)
 
 
 def _width(character: str) -> int:
@@ -79,8 +92,11 @@ class Problems:
         line = self._lines[position.line - 1] if position.line <= len(self._lines) else ""
         return FlowError(message, position.line, position.column, line, suggestion)
 
-    def add(self, message: str, position: Position, suggestion: str | None = None) -> None:
+    def add(
+        self, message: str, position: Position, suggestion: str | None = None, mention: Mention | None = None
+    ) -> None:
         self.found.append(self.locate(message, position, suggestion))
+        self.found[-1].mention = mention
         if len(self.found) >= _MOST_REPORTED:
             self.check()
 

@@ -33,6 +33,10 @@ _NEEDS_QUOTES = " Text that holds ': ', or starts with a bracket or a quote, goe
 class Mistakes(InputError):
     """A file's mistakes, each with its place."""
 
+    def __init__(self, errors: list[FlowError]) -> None:
+        super().__init__("\n\n".join(map(str, errors)))
+        self.errors = errors
+
 
 class Bare(str):
     """A scalar without quotes, which may stand for a number or a boolean."""
@@ -58,7 +62,7 @@ class Document:
     def __init__(self, text: str, name: str) -> None:
         self.text = text
         self.name = name
-        self._mistakes: dict[str, int] = {}
+        self._mistakes: dict[str, tuple[int, FlowError]] = {}  # by their text, each with its offset
         self._complaints = 0  # an alias repeats a mistake, which is listed once
         self._characters: dict[int, Sequence[int]] = {}
         self._anchors: dict[str, _Part] = {}
@@ -74,26 +78,31 @@ class Document:
         return cls(decode(data, path), str(path))
 
     def complain(self, message: str, offset: int, suggestion: str | None = None, upto: int | None = None) -> None:
-        self._mistakes.setdefault(self.describe(message, offset, suggestion, upto), offset)
+        error = self.locate(message, offset, suggestion, upto)
+        self._mistakes.setdefault(str(error), (offset, error))
         self._complaints += 1
         if self._complaints >= _MOST_REPORTED:
             self.check()
 
     def include(self, error: InputError, offset: int) -> None:
         """Report the mistakes of another file along with this one's."""
-        self._mistakes.setdefault(str(error), offset)
+        if isinstance(error, Mistakes):
+            self._mistakes |= {str(mistake): (offset, mistake) for mistake in error.errors}
+        else:  # it has no place in its own file, so it goes where that file is first named
+            self._mistakes.setdefault(str(error), (offset, self.locate(str(error), offset)))
 
     def check(self) -> None:
         if self._mistakes:
             raise self._refusal()
 
-    def describe(self, message: str, offset: int, suggestion: str | None = None, upto: int | None = None) -> str:
-        """The message with its place, the line as far as `upto`, and a caret. Keys in the line are blanked out."""
+    def locate(self, message: str, offset: int, suggestion: str | None = None, upto: int | None = None) -> FlowError:
+        """The message with its place and its line, as far as `upto`. Keys in the line are blanked out."""
         start = self.text.rfind("\n", 0, offset) + 1
         line = self.text[start : upto or offset + 200].partition("\n")[0]
         line = _SECRETS.sub(lambda found: found[1] + "*" * len(found[2]), line)
         error = FlowError(message, self.text.count("\n", 0, start) + 1, offset - start + 1, line, suggestion)
-        return f"{self.name}:{error.line}:{error.column}: {error.summary}\n{error.excerpt}"
+        error.file = self.name
+        return error
 
     def offset(self, *route: str | int) -> int:
         """Where a value starts, or else the nearest one around it."""
@@ -139,7 +148,7 @@ class Document:
         return part
 
     def _refusal(self) -> InputError:
-        return Mistakes("\n\n".join(sorted(self._mistakes, key=self._mistakes.__getitem__)))
+        return Mistakes([error for _, error in sorted(self._mistakes.values(), key=lambda found: found[0])])
 
     def _fatal(self, message: str, offset: int) -> InputError:
         self.complain(message, offset)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from flowgraph import limits
 from flowgraph.agents.agent import Agent
-from flowgraph.flow import Flow
+from flowgraph.compiler.graph import Body
 from flowgraph.models import RateLimit, check_schema
 from flowgraph.steps.approval import Approval
 from flowgraph.steps.marks import step, tool
 from flowgraph.steps.table import as_step
 from flowgraph.syntax import FlowError, nearest, parse
+from flowgraph.syntax.errors import Mention
 from flowgraph.syntax.names import canonical
 from flowgraph.workflow import user_code
 from flowgraph.workflow.document import Document, Mistakes, Route
@@ -34,30 +35,57 @@ from flowgraph.workflow.user_code import UnreadStep, UnreadTool
 
 FILE_ENDINGS = (".yaml", ".yml", ".json")
 _FUNCTION_OPTIONS = {"pure", "cpus", "gpus", "driver"}
-_BAD_REFERENCE = re.compile(r"The (prompt|context) of '(.*?)' uses '(.*?)', ")
+
+
+class Compiled(Protocol):
+    """What the loader reads of a `Flow`. The class is passed in, since it imports this package for `Flow.load`."""
+
+    body: Body
+
+    @property
+    def warnings(self) -> list[FlowError]: ...
+
+
+F = TypeVar("F", bound=Compiled)
 
 
 @dataclass(frozen=True)
-class Workflow:
-    flow: Flow
+class Workflow(Generic[F]):
+    flow: F
     run_options: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[FlowError] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # the code that was not imported
 
 
+def load_into_program(path: str | os.PathLike[str], make_flow: Callable[..., F]) -> Workflow[F]:
+    """For `Flow.load`, whose caller expects Python's own errors, and has imports of its own to keep working."""
+    try:
+        with user_code.keeping_own_imports():
+            return Loader(make_flow).load(Path(path).expanduser())
+    except Mistakes as mistakes:
+        error = mistakes.errors[0]
+        error.errors = mistakes.errors
+    except InputError as refusal:
+        if isinstance(refusal.__cause__, OSError):
+            raise refusal.__cause__ from None
+        error = FlowError(str(refusal))
+    raise error
+
+
 @dataclass
-class Loader:
+class Loader(Generic[F]):
     """Loads a file and those that it names, each once."""
 
+    make_flow: Callable[..., F]
     imports: bool = True
     runs: bool = True  # if not, no variable need be set and no MCP server is used
     needs_model_keys: bool = True
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[FlowError] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     _open: list[str] = field(default_factory=list)
-    _loaded: dict[Any, Workflow | InputError] = field(default_factory=dict)
+    _loaded: dict[Any, Workflow[F] | InputError] = field(default_factory=dict)
 
-    def load(self, path: Path, inherited: dict[str, Any] | None = None) -> Workflow:
+    def load(self, path: Path, inherited: dict[str, Any] | None = None) -> Workflow[F]:
         real = os.path.realpath(path)
         if real in self._open:
             raise InputError(f"{path} uses itself, by way of {self._open[-1]}.")
@@ -77,8 +105,8 @@ class Loader:
         return loaded
 
 
-class _Builder:
-    def __init__(self, loader: Loader, document: Document, path: Path, inherited: dict[str, Any] | None) -> None:
+class _Builder(Generic[F]):
+    def __init__(self, loader: Loader[F], document: Document, path: Path, inherited: dict[str, Any] | None) -> None:
         self._loader, self._document, self._path = loader, document, path
         self._folder = Path(os.path.realpath(path)).parent
         self._settings, self._dropped = read_settings(document)
@@ -88,7 +116,7 @@ class _Builder:
         self._made: dict[str, Any] = {}
         self._making: list[str] = []
 
-    def build(self) -> Workflow:
+    def build(self) -> Workflow[F]:
         settings, document = self._settings, self._document
         written = [(section, name) for section in ("agents", "steps") for name in getattr(settings, section)]
         for route in (*written, *(route for route in self._dropped if len(route) > 1)):
@@ -99,7 +127,8 @@ class _Builder:
             if any(len(route) == 1 and _may_hold_steps(str(route[0])) for route in self._dropped):
                 parse(settings.flow)  # with a whole section unread, every name would be reported
                 document.check()
-            flow = Flow(settings.flow, steps, name=settings.name or self._path.stem, description=settings.description)
+            naming = {"name": settings.name or self._path.stem, "description": settings.description}
+            flow = self._loader.make_flow(settings.flow, steps, **naming)
         except FlowError as error:
             for mistake in error.errors:
                 self._place(mistake)
@@ -117,7 +146,7 @@ class _Builder:
         return Workflow(flow, run_options, self._loader.warnings, self._loader.unread)
 
     def _warn(self, message: str, offset: int) -> None:
-        self._loader.warnings.append(self._document.describe(f"warning: {message}", offset))
+        self._loader.warnings.append(self._document.locate(message, offset))
 
     @contextmanager
     def _at(self, *route: str | int, shown: bool = True) -> Iterator[None]:
@@ -136,13 +165,14 @@ class _Builder:
 
     def _place(self, error: FlowError) -> None:
         message, offset = error.message, None
-        if found := _BAD_REFERENCE.match(message):
-            offset = self._offset_of_reference(*found.groups())
+        if error.mention:
+            offset = self._offset_of(error.mention)
         elif self._document.is_folded("flow"):
             message += " YAML has joined this flow's lines; to keep them apart, write 'flow: |'."
         self._document.complain(message, offset or self._offset_in_flow(error), error.suggestion)
 
-    def _offset_of_reference(self, setting: str, node: str, reference: str) -> int | None:
+    def _offset_of(self, mention: Mention) -> int | None:
+        node, setting, reference = mention
         offsets = {}
         for name, agent in self._settings.agents.items():
             route = ("agents", name, setting)
@@ -298,7 +328,7 @@ class _Builder:
             )
         return None
 
-    def _file(self, name: str, route: Route) -> Flow | None:
+    def _file(self, name: str, route: Route) -> F | None:
         path = (self._folder if self._path.is_symlink() else self._path.parent) / name
         if not os.path.isfile(path):
             raise InputError(f"There is no file {path}.")

@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -17,7 +19,7 @@ from flowgraph.runtime.job import Job
 from flowgraph.syntax import did_you_mean, nearest
 from flowgraph.workflow.inputs import InputError
 
-_folders: set[str] = set()
+_folders: list[str] = []  # those of the workflow files that have named code, the latest last
 
 
 def is_reference(text: str) -> bool:
@@ -52,6 +54,33 @@ def load(reference: str, folder: Path) -> Any:
         raise InputError(f"'{module_name}' has no '{name}'.{did_you_mean(nearest(name, vars(module)))}") from None
 
 
+@contextmanager
+def keeping_own_imports() -> Iterator[None]:
+    """After the block, every name that the program could import before means what it did.
+
+    A workflow's folder stays at the end of `sys.path`, for functions that import when they are called, and for Ray.
+    """
+    path, modules = list(sys.path), dict(sys.modules)
+    try:
+        yield
+    finally:
+        sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
+        displaced = {name for name, module in modules.items() if _is_displaced(name, module)}
+        for name in [name for name in sys.modules if name.partition(".")[0] in displaced]:
+            del sys.modules[name]
+        sys.modules.update({name: module for name, module in modules.items() if name.partition(".")[0] in displaced})
+
+
+def _is_displaced(name: str, module: Any) -> bool:
+    return "." not in name and sys.modules.get(name) is not module and _home(module) in _folders
+
+
+def _home(module: Any) -> str | None:
+    """The folder in which a top-level module or package was found."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return str(Path(file).parents[Path(file).stem == "__init__"]) if file else None
+
+
 def _top(reference: str) -> str:
     return reference.partition(":")[0].partition(".")[0]
 
@@ -64,17 +93,15 @@ def _is_shadowing(name: str, folder: str) -> bool:
 
 def _look_first_in(folder: str) -> None:
     """Nested workflow files may each have a `tools.py`, so one folder's modules make way for another's."""
-    if sys.path[:1] == [folder]:
+    if sys.path[:1] == _folders[-1:] == [folder]:
         return
     sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
-    _folders.add(folder)
-    others = _folders - {folder}
+    others = [other for other in _folders if other != folder]
+    _folders[:] = [*others, folder]
     for name, module in list(sys.modules.items()) if others else ():
-        if "." not in name and (file := vars(module).get("__file__")):
-            home = Path(file).parents[Path(file).stem == "__init__"]
-            if str(home) in others and _is_shadowing(name, folder):
-                for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
-                    del sys.modules[loaded]
+        if "." not in name and _home(module) in others and _is_shadowing(name, folder):
+            for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
+                del sys.modules[loaded]
 
 
 class UnreadStep(Unknown):

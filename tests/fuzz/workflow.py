@@ -11,6 +11,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["flowgraph"]):
+    from flowgraph import Flow
     from flowgraph.workflow.inputs import InputError
     from flowgraph.workflow.loader import Loader
     from flowgraph.workflow.settings import json_schema
@@ -54,7 +55,7 @@ MARKS = ["&a ", "*a", "<<: ", "!!str ", "---\\x0a", ": |\\x0a  ", "null", "true"
 def load(data):
     Path("w.yaml").write_bytes(data)
     try:
-        flow = Loader(imports=False, runs=False).load(Path("w.yaml")).flow
+        flow = Loader(Flow, imports=False, runs=False).load(Path("w.yaml")).flow
     except InputError:
         return
     flow.explain()
