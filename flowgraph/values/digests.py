@@ -1,20 +1,20 @@
-"""The digests of what a stored run's steps receive."""
+"""Digests, by which a stored run tells whether a step is given what it was given before."""
 
+import enum
 import hashlib
 import inspect
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-from pydantic import Secret, SecretBytes, SecretStr
-from pydantic_core import to_jsonable_python
-
-from flowgraph.values.text import SCALARS, fields_of, plain
+from flowgraph.values import records
+from flowgraph.values.errors import Unstorable
+from flowgraph.values.forms import SECRETS, take_apart
+from flowgraph.values.text import SCALARS
 
 _LARGE = 32 * 1024
 _MOST_KEPT = 64
-_encode = json.JSONEncoder(default=plain, ensure_ascii=False).encode
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class Digests:
@@ -33,43 +33,100 @@ class Digests:
 
 
 def digest(*parts: Any) -> bytes:
-    """The same in every process, and different for values that only look alike as JSON, such as a date and its text."""
+    """The same in every process, and different for values that only look alike as JSON, such as a date and its text.
+
+    The ids of a batch's runs are digests, so the result for JSON values and tuples of them must never change.
+    """
     return digest_and_size(*parts)[0]
 
 
 def digest_and_size(*parts: Any) -> tuple[bytes, int]:
-    data = _encode(_spelled_out(parts, {})).encode(errors="surrogatepass")
-    return hashlib.sha256(data).digest()[:16], len(data)
-
-
-def _spelled_out(value: Any, met: dict[int, Any]) -> Any:
-    """A scalar as it is, and anything else as a list that starts with the name of its type."""
-    kind = type(value)
-    if kind in SCALARS:
-        return value
-    parts = value if kind is tuple or kind is list else _parts_of(value, met)
-    spelled = [part if type(part) in SCALARS else _spelled_out(part, met) for part in parts]
-    if isinstance(value, set | frozenset):
-        spelled.sort(key=_encode)
-    return [kind.__name__, *spelled]
-
-
-def _parts_of(value: Any, met: dict[int, Any]) -> Any:
-    if (fields := fields_of(value)) is not None:
-        return [part for pair in fields.items() for part in pair]
-    if isinstance(value, list | tuple | set | frozenset):
-        return value
-    if isinstance(value, Secret | SecretStr | SecretBytes):
-        return [value.get_secret_value()]
-    if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
-        return [getattr(value, "__name__", "")]
-    if isinstance(value, Iterator) or id(value) in met:
-        return []
-    with suppress(ValueError):
-        return [to_jsonable_python(value, bytes_mode="base64")]
-    # Its text may hold its address, or leave things out, so it is known by the state that `copy` would take.
-    met[id(value)] = value
+    speller = Speller()
     try:
-        return [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)[1:]]
-    except Exception:  # a lock, a socket or a connection has none, and each says so in its own way
-        return []
+        text = _encode(speller.spell(parts))
+    except (ValueError, RecursionError):
+        speller = _CarefulSpeller()
+        text = _encode(speller.spell(parts))
+    data = text.encode(errors="surrogatepass")
+    return hashlib.sha256(data).digest()[:16], len(data) + speller.bytes_hashed
+
+
+class Speller:
+    """Spells a scalar as it is, and anything else as a list that starts with what kind of value it is."""
+
+    bytes_hashed = 0
+    _as_they_are = SCALARS
+
+    def spell(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in SCALARS:
+            return value
+        if kind is tuple or kind is list:
+            tag, parts = kind.__name__, value
+        elif kind is dict:
+            tag, parts = "dict", [part for pair in value.items() for part in pair]
+        elif kind is bytes:
+            self.bytes_hashed += len(value)
+            return ["bytes", hashlib.sha256(value).hexdigest()]
+        else:
+            tag, *parts = self.parts_of(value)
+        spelled = [part if type(part) in self._as_they_are else self.spell(part) for part in parts]
+        if tag == "set" or tag == "frozenset":
+            spelled.sort(key=_encode)
+        return [tag, *spelled]
+
+    def parts_of(self, value: Any) -> list[Any]:
+        try:
+            parts = take_apart(value)
+        except Unstorable:
+            return ["object", type(value).__name__, *self.state_of(value)]
+        if parts[0] in records.BUILDERS:
+            # Its module is left out, since a script's classes are in `__main__` only while it is run as a script.
+            parts[1] = parts[1].__name__
+        if isinstance(value, enum.Enum):
+            parts.append(value.value)
+        return parts
+
+    def state_of(self, value: Any) -> list[Any]:
+        """What tells apart the objects that cannot be stored, which an inner run may still be given."""
+        if isinstance(value, SECRETS):
+            return [value.get_secret_value()]
+        if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
+            return [getattr(value, "__name__", "")]
+        if isinstance(value, Iterator):
+            return []
+        # Its text may hold its address, or leave things out, so it is known by the state that `copy` would take.
+        try:
+            reduced = value.__reduce_ex__(4)
+            if isinstance(reduced, str):
+                return [reduced]
+            return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
+        except Exception:  # a lock, a socket or a connection has none, and each says so in its own way
+            return []
+
+
+class _CarefulSpeller(Speller):
+    """The slower way, for a value that holds itself, or a number that is too long to write in decimal."""
+
+    _as_they_are = SCALARS - {int}
+
+    def __init__(self) -> None:
+        self._inside: dict[int, int] = {}
+        self._objects: dict[int, tuple[int, Any]] = {}  # the object is kept, so that its id stays
+
+    def spell(self, value: Any) -> Any:
+        if type(value) is int:
+            return ["int", hex(value)]
+        if id(value) in self._inside:
+            return ["itself", self._inside[id(value)]]
+        self._inside[id(value)] = len(self._inside)
+        spelled = super().spell(value)
+        del self._inside[id(value)]
+        return spelled
+
+    def state_of(self, value: Any) -> list[Any]:
+        # Objects that all refer to each other would otherwise be spelled once for each path between them.
+        if id(value) in self._objects:
+            return ["again", self._objects[id(value)][0]]
+        self._objects[id(value)] = len(self._objects), value
+        return super().state_of(value)
