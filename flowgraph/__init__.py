@@ -20,11 +20,12 @@ from flowgraph.steps.approval import Approval
 from flowgraph.steps.context import Context
 from flowgraph.steps.marks import step, tool
 from flowgraph.syntax import FlowError
+from flowgraph.values.file import File
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Agent", "AgentRearrange", "Approval", "BatchError", "Context", "Event", "Failure", "Flow", "FlowError",
+    "Agent", "AgentRearrange", "Approval", "BatchError", "Context", "Event", "Failure", "File", "Flow", "FlowError",
     "LimitError", "MCPServer", "Model", "ModelError", "Pending", "PerCall", "PhasedFanOutWorkflow",
     "PhasedFanOutWorkflowError", "RateLimit", "Reject", "Result", "RunError", "SetupError", "StoreError", "Swarm",
     "ToolError", "Usage", "limits", "serve_mcp", "step", "tool",

@@ -12,9 +12,8 @@ from flowgraph.agents.template import Template
 from flowgraph.common.errors import StepError
 from flowgraph.steps.ancestry import Section
 from flowgraph.values.file import File
-from flowgraph.values.text import to_json, to_text
-
-Part = str | File
+from flowgraph.values.shown import Part, shown
+from flowgraph.values.text import to_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +50,11 @@ class Prompt:
         parts: list[Part] = []
         if self._template:
             for piece in self._template.pieces:
-                parts += [piece] if isinstance(piece, str) else _shown(piece.reference, self._values[piece.reference])
+                parts += (
+                    [piece]
+                    if isinstance(piece, str)
+                    else shown(self._values[piece.reference], f"{{{piece.reference}}}")
+                )
             parts += ["\n\n"] * bool(self.sections)
         return [*parts, *_tagged(self.sections)]
 
@@ -86,7 +89,7 @@ def _tagged(sections: Sequence[Section]) -> list[Part]:
     """Each section between tags that name it. A lone task or input goes as it is."""
     parts: list[Part] = []
     for kind, name, value, number in sections:
-        inside = list(_messages(value)) if kind == "conversation" else _shown(name, value)
+        inside = list(_messages(value)) if kind == "conversation" else _inside(kind, name, value)
         if len(sections) == 1 and kind in ("task", "input") and any(isinstance(p, File) or p.strip() for p in inside):
             return inside
         named = "" if name == kind else f" {'name' if kind == 'item' else 'of'}={to_json(name)}"
@@ -98,8 +101,10 @@ def _tagged(sections: Sequence[Section]) -> list[Part]:
 def _messages(history: Sequence[Mapping[str, Any]]) -> Iterator[Part]:
     for index, message in enumerate(history):
         yield ("\n\n" if index else "") + f"{message['role']}: "
-        yield from _shown("history", message["content"])
+        yield from shown(message["content"], "The history")
 
 
-def _shown(name: str, value: Any) -> list[Part]:
-    return [value.words() if isinstance(value, Worded) else to_text(value)]
+def _inside(kind: str, name: str, value: Any) -> list[Part]:
+    if isinstance(value, Worded):
+        return [value.words()]
+    return shown(value, f"The output of '{name}'" if kind in ("output", "turn") else f"The {kind}")

@@ -12,7 +12,6 @@ from flowgraph.models.base import (
     ToolSpec,
     Watcher,
 )
-from flowgraph.models.images import image_part
 from flowgraph.models.json_reply import read_json
 from flowgraph.models.rate_limit import RateLimit
 from flowgraph.models.resolve import resolve_model
@@ -33,7 +32,6 @@ __all__ = [
     "Watcher",
     "call_model",
     "check_schema",
-    "image_part",
     "read_json",
     "resolve_model",
     "schema_errors",

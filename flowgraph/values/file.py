@@ -1,6 +1,7 @@
 """A picture or a PDF as a value."""
 
 import base64
+import hashlib
 import os
 import re
 from functools import cached_property
@@ -30,8 +31,8 @@ def media_type_of(data: bytes | bytearray | memoryview) -> str | None:
 class File:
     """A picture or a PDF for a model to see: `File("scan.pdf")`, `File(data)` or `File("https://…/chart.png")`.
 
-    A path is read at once, so a file is known by its content. A URL is handed to the provider, and is never fetched
-    here. `media_type` is needed only for a kind of picture other than PNG, JPEG, GIF and WebP.
+    A path is read at once, so a file is known by its content. A URL is a picture's, and is handed to the
+    provider. `media_type` is needed only for a kind of picture other than PNG, JPEG, GIF and WebP.
     """
 
     data: bytes | None
@@ -67,6 +68,11 @@ class File:
             return {"type": "file", "file": {"filename": "document.pdf", "file_data": url}}
         return {"type": "image_url", "image_url": {"url": url}}
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of its content, or of its URL."""
+        return hashlib.sha256(self.url.encode() if self.url else self.data or b"").hexdigest()
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("A File cannot be changed. Make a new one.")
 
@@ -84,15 +90,22 @@ class File:
 
     def __repr__(self) -> str:
         if self.url is None:
-            return f"File({self.media_type}, {len(self.data or b''):,} bytes)"
+            return f"File({self.media_type}, {len(self.data or b''):,} bytes, #{self.fingerprint[:16]})"
         # A URL's user, password and query may be credentials, and this text goes into logs.
         address = urlsplit(self.url)
-        return f"File({address.scheme}://{address.hostname}{address.path})" if address.hostname else "File(data URL)"
+        place = f"{address.scheme}://{address.hostname}{address.path}" if address.hostname else "a data URL"
+        return f"File({place}, #{self.fingerprint[:16]})"
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
         # No JSON validates as a File, so nothing that a model writes can name a path or an address to be read.
         return core_schema.is_instance_schema(cls)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:
+        if handler.mode == "validation":
+            raise TypeError("A model cannot give a File. Ask it for a name, and make the File in a function.")
+        return {}
 
 
 def _read(path: Path) -> bytes:

@@ -1,13 +1,10 @@
-import base64
 import re
 
 import pytest
 
-from flowgraph.models import ModelError, image_part, resolve_model
+from flowgraph.models import ModelError, resolve_model
 from model_calls import call, run_program
 from provider import Provider
-
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(40))
 
 
 def test_the_default_follows_the_environment_and_is_never_a_paid_model(monkeypatch):
@@ -106,19 +103,3 @@ def test_listed_models_are_priced(name):
 @pytest.mark.parametrize("name", ["llama@http://127.0.0.1:1/v1", "openai/gpt-next", "mode", "groq/gpt-4o"])
 def test_other_models_are_not(name):
     assert not resolve_model(name).priced
-
-
-def test_an_image_goes_out_under_its_real_type(tmp_path, transport):
-    (tmp_path / "photo.jpg").write_bytes(PNG)
-    with Provider() as server:
-        parts = [image_part(tmp_path / "photo.jpg"), image_part(f"{server.origin}/cat.png")]
-        call(server.model, [{"role": "user", "content": parts}])
-    sent = [part["image_url"]["url"] for part in server.requests[0].body["messages"][0]["content"]]
-    assert sent == [f"data:image/png;base64,{base64.b64encode(PNG).decode()}", f"{server.origin}/cat.png"]
-
-
-def test_a_missing_file_or_one_that_is_no_image_is_refused(tmp_path):
-    (tmp_path / "notes.png").write_text("private notes")
-    for name, cause in [("notes.png", "is not a PNG"), ("gone.png", "cannot read the image"), ("", "cannot read")]:
-        with pytest.raises(ValueError, match=cause):
-            image_part(tmp_path / name)

@@ -65,7 +65,7 @@ def _text_of(message: Message) -> str:
     if isinstance(content, str):
         return content
     if any(part["type"] != "text" for part in content):
-        raise ModelError("an embedded model reads only text, and this prompt holds an image")
+        raise ModelError("an embedded model reads only text, and this prompt holds an image or a PDF")
     return "\n\n".join(part["text"] for part in content)
 
 
