@@ -12,6 +12,8 @@ nesting = _limit("NESTING", 50)
 items = _limit("ITEMS", 10_000)
 nodes = _limit("NODES", 1_000_000)
 edges = _limit("EDGES", 2_000_000)
+reply_bytes = _limit("REPLY_BYTES", 64 * 1024 * 1024)
+reply_seconds = _limit("REPLY_SECONDS", 2 * 60 * 60)
 
 
 def past(name: str, what: str) -> str:

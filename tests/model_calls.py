@@ -22,7 +22,7 @@ VERDICT = {
 }
 
 
-class Watcher:
+class Caller:
     def __init__(self, stream=False):
         self.stream = stream
         self.tokens = []
@@ -47,7 +47,7 @@ class Watcher:
         return await waiting
 
 
-async def acall(model, prompt="hi", *, watcher=None, retries=2, repairs=None, rate_limit=None, **fields):
+async def acall(model, prompt="hi", *, caller=None, retries=2, repairs=None, rate_limit=None, **fields):
     """The reply, and its text or its checked JSON."""
     request = Request([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, **fields)
 
@@ -60,7 +60,7 @@ async def acall(model, prompt="hi", *, watcher=None, retries=2, repairs=None, ra
         return value
 
     settings = {"retries": retries, "repairs": repairs, "rate_limit": rate_limit}
-    return await call_model(resolve_model(model), request, watcher or Watcher(), accept=accept, **settings)
+    return await call_model(resolve_model(model), request, caller or Caller(), accept=accept, **settings)
 
 
 def call(*arguments, **options):

@@ -1,5 +1,6 @@
 """A forked child inherits its parent's loops, locks and sockets, but not the threads that serve them."""
 
+import gc
 import os
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ def after_fork(in_child: Callable[[], None], **in_parent: Callable[[], None]) ->
 
 def never_finalize(inherited: object) -> None:
     """A forked child shares its parent's sockets and selector, so to close them, even at exit, cuts the parent off."""
-    import ctypes
-
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+    # The list holds itself, so only the collector could free it, and the collector never looks at what is frozen.
+    keeper = [inherited]
+    keeper.append(keeper)
+    gc.freeze()

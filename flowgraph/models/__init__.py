@@ -1,6 +1,7 @@
 """Models: what they are asked, the ways to reach them, and the one retry loop."""
 
 from flowgraph.models.base import (
+    Caller,
     InvalidReply,
     Message,
     Model,
@@ -10,7 +11,6 @@ from flowgraph.models.base import (
     Request,
     ToolCall,
     ToolSpec,
-    Watcher,
 )
 from flowgraph.models.json_reply import read_json
 from flowgraph.models.rate_limit import RateLimit
@@ -19,6 +19,7 @@ from flowgraph.models.retry import call_model
 from flowgraph.models.validation import check_schema, schema_errors
 
 __all__ = [
+    "Caller",
     "InvalidReply",
     "Message",
     "Model",
@@ -29,7 +30,6 @@ __all__ = [
     "Request",
     "ToolCall",
     "ToolSpec",
-    "Watcher",
     "call_model",
     "check_schema",
     "read_json",

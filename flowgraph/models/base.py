@@ -101,6 +101,7 @@ class Model(ABC):
 
     name: str
     rate_scope: str | None = None  # models of one scope hold off together after a 429; `None` is this object alone
+    opens_connections = False  # whether a call needs a socket, and so must wait while the process is short of files
 
     @abstractmethod
     async def complete(self, request: Request, on_token: OnToken | None) -> Reply:
@@ -123,8 +124,8 @@ class Model(ABC):
         self.check()
 
 
-class Watcher(Protocol):
-    """The retry loop's view of the run that a call belongs to."""
+class Caller(Protocol):
+    """Makes each attempt for the retry loop, on behalf of the run that the call belongs to."""
 
     async def attempt(self, model: Model, request: Request) -> Reply:
         """Call `model.complete` once, if the run's limits allow it, and count what it used."""

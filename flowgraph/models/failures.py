@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from flowgraph.common.open_files import is_out_of_files
 from flowgraph.common.secrets import ambient_secrets, without_secrets
 from flowgraph.models.base import ModelError
 
@@ -19,6 +20,13 @@ _HOPELESS_429 = re.compile(r"insufficient_quota|request too large", re.IGNORECAS
 
 class FormatRefused(ModelError):
     """The provider would not take the `response_format`. The same request will now be sent without one."""
+
+
+class OutOfFiles(ModelError):
+    """The process had no file free for a socket, so nothing was sent."""
+
+    def __init__(self) -> None:
+        super().__init__("the process has too many open files to connect; close some, or raise the limit (ulimit -n)")
 
 
 def http_error(status: int, detail: str, headers: Mapping[str, str] | None = None) -> ModelError:
@@ -39,6 +47,8 @@ def body_error(error: Any) -> ModelError:
 
 
 def connection_error(error: BaseException, host: str) -> ModelError:
+    if any(map(is_out_of_files, causes(error))):
+        return OutOfFiles()
     *_, root = causes(error)
     untrusted = "CERTIFICATE_VERIFY_FAILED" in str(root)
     return ModelError(f"the connection to {host} failed: {str(root) or type(root).__name__}", retryable=not untrusted)

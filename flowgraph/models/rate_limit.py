@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from flowgraph.models.base import Request, Watcher
+from flowgraph.models.base import Caller, Request
 from flowgraph.models.waiting import Clock, Gate, PerClock
 
 _MINUTE = 60.0
@@ -35,11 +35,11 @@ class RateLimit:
     def tpm(self) -> int | None:
         return self._tpm
 
-    async def reserve(self, request: Request, watcher: Watcher) -> "Booking":
+    async def reserve(self, request: Request, caller: Caller) -> "Booking":
         """Wait for room in the current minute."""
         window = self._windows.current()
         booking = Booking(window, request.estimated_tokens if self.tpm else 0, request.max_tokens)
-        await window.pass_through(partial(window.admit, booking), watcher)
+        await window.pass_through(partial(window.admit, booking), caller)
         return booking
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from flowgraph.models.base import InvalidReply, Message, Model, ModelError, Reply, Request, T, Watcher
+from flowgraph.models.base import Caller, InvalidReply, Message, Model, ModelError, Reply, Request, T
+from flowgraph.models.connections import CONNECTIONS
 from flowgraph.models.failures import BROKEN_OFF, FormatRefused
 from flowgraph.models.rate_limit import RateLimit
 from flowgraph.models.throttle import Throttle, back_off, throttle_of
@@ -17,7 +18,7 @@ _COUNTING_SLACK = 256  # servers differ in whether a reply's count holds its rea
 async def call_model(
     model: Model,
     request: Request,
-    watcher: Watcher,
+    caller: Caller,
     *,
     retries: int,
     accept: Callable[[Reply], T],
@@ -36,7 +37,7 @@ async def call_model(
     while True:
         attempts += 1
         try:
-            reply = await _attempt(model, request, watcher, throttle, rate_limit, first_in_line)
+            reply = await _attempt(model, request, caller, throttle, rate_limit, first_in_line)
             _judge(reply, request)
         except ModelError as error:
             delay = 0.0
@@ -59,9 +60,9 @@ async def call_model(
                 throttle.hold(error.retry_after, failures)
             if failures > retries:
                 raise _named(model, str(error), attempts, error) from error
-            await watcher.retrying(_named(model, str(error), 1, error))
+            await caller.retrying(_named(model, str(error), 1, error))
             if delay:
-                await watcher.wait(asyncio.sleep(delay))
+                await caller.wait(asyncio.sleep(delay))
             continue
         try:
             return reply, accept(reply)
@@ -74,21 +75,28 @@ async def call_model(
                 repaired += 1
             if failures > retries or repaired > (repairs or 0):
                 raise _named(model, f"invalid reply: {invalid}", attempts) from invalid
-            await watcher.retrying(invalid)
+            await caller.retrying(invalid)
             request = replace(request, messages=[*request.messages, *_correction(reply, invalid)])
 
 
 async def _attempt(
-    model: Model, request: Request, watcher: Watcher, throttle: Throttle, limit: RateLimit | None, first: bool
+    model: Model, request: Request, caller: Caller, throttle: Throttle, limit: RateLimit | None, first: bool
 ) -> Reply:
-    booking = await limit.reserve(request, watcher) if limit else None
+    booking = await limit.reserve(request, caller) if limit else None
+    connections = CONNECTIONS.current() if model.opens_connections else None
     reply = used_tokens = None
     try:
-        await throttle.pass_through(throttle.admit, watcher, first=first)
+        await throttle.pass_through(throttle.admit, caller, first=first)
         try:
-            if booking:
-                booking.start()
-            reply = await watcher.attempt(model, request)
+            if connections:
+                await connections.pass_through(connections.admit, caller)
+            try:
+                if booking:
+                    booking.start()
+                reply = await caller.attempt(model, request)
+            finally:
+                if connections:
+                    connections.leave()
             used_tokens = reply.usage.total_tokens or None
             return reply
         except ModelError as error:

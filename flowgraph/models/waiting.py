@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from flowgraph.common.forks import after_fork
-from flowgraph.models.base import Watcher
+from flowgraph.models.base import Caller
 
 Clock = Callable[[], float]
 
@@ -31,7 +31,7 @@ class Gate:
         self.lock = threading.RLock()  # the collector may finalize an abandoned call while this is held
         self.lines: dict[asyncio.AbstractEventLoop, deque[_Place]] = {}
 
-    async def pass_through(self, admit: Callable[[], float], watcher: Watcher, *, first: bool = False) -> None:
+    async def pass_through(self, admit: Callable[[], float], caller: Caller, *, first: bool = False) -> None:
         """`admit` runs under the lock. It lets the call in and returns 0, or says how long to wait before asking again.
 
         Nothing is awaited once it has, so a call that is cancelled here holds nothing.
@@ -53,7 +53,7 @@ class Gate:
                             return
                     timer = loop.call_later(max(delay, 0.001), place.wake)
                 try:
-                    await watcher.wait(place.woken, queued=True)
+                    await caller.wait(place.woken, queued=True)
                 finally:
                     if timer:
                         timer.cancel()

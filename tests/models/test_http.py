@@ -15,7 +15,7 @@ from importlib.metadata import distribution
 import pytest
 
 from flowgraph.models import ModelError, resolve_model, schema_errors
-from model_calls import VERDICT, WEATHER, Watcher, acall, call, run_program
+from model_calls import VERDICT, WEATHER, Caller, acall, call, run_program
 from provider import DROP, HANG, Answer, Fail, Provider, Raw
 
 streaming = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -55,8 +55,8 @@ def test_both_transports_send_the_same_request_and_read_the_same_reply(monkeypat
     with Provider(answer) as server:
         for fast in "10":
             monkeypatch.setenv("FLOWGRAPH_FAST_PATH", fast)
-            watcher = Watcher(stream)
-            results.append((call(f"{name}@{server.url}", watcher=watcher, **fields), "".join(watcher.tokens)))
+            caller = Caller(stream)
+            results.append((call(f"{name}@{server.url}", caller=caller, **fields), "".join(caller.tokens)))
     fast, slow = server.requests
     assert (fast.path, fast.body) == (slow.path, slow.body)
     assert fast.body["model"] == name
@@ -99,7 +99,7 @@ def test_a_passing_fault_is_retried_and_no_layer_below_retries_too(transport, fa
 )
 def test_a_lasting_fault_is_not_retried_and_names_model_and_cause(transport, fault, stream):
     with Provider(fault) as server:
-        error = fails(server.model, watcher=Watcher(stream))
+        error = fails(server.model, caller=Caller(stream))
     assert len(server.requests) == 1
     assert error.status == fault.status
     assert str(error).startswith(f"{server.model}: HTTP {fault.status}: {fault.message}")
@@ -121,11 +121,11 @@ def test_retry_after_is_read_in_each_form(transport, form):
 @streaming
 @pytest.mark.parametrize("cut", ["drop", "end"])
 def test_a_cut_reply_is_asked_for_again_and_no_text_comes_twice(transport, cut, stream):
-    watcher = Watcher(stream)
+    caller = Caller(stream)
     with Provider(Answer("one two three four", cut=cut), "one two three four") as server:
-        assert call(server.model, watcher=watcher)[1] == "one two three four"
-    assert len(watcher.errors) == 1
-    assert "".join(watcher.tokens) == ("one two three four" if stream else "")
+        assert call(server.model, caller=caller)[1] == "one two three four"
+    assert len(caller.errors) == 1
+    assert "".join(caller.tokens) == ("one two three four" if stream else "")
 
 
 @streaming
@@ -138,36 +138,36 @@ def test_a_cut_reply_is_asked_for_again_and_no_text_comes_twice(transport, cut, 
     ],
 )
 def test_a_reply_that_asking_again_cannot_mend_fails_at_once_and_is_counted(transport, answer, cause, stream):
-    watcher = Watcher(stream)
+    caller = Caller(stream)
     with Provider(answer) as server, pytest.raises(ModelError, match=cause):
-        call(server.model, watcher=watcher)
-    assert (len(server.requests), watcher.usage.total_tokens) == (1, 15)
+        call(server.model, caller=caller)
+    assert (len(server.requests), caller.usage.total_tokens) == (1, 15)
 
 
 @streaming
 def test_a_cut_at_the_users_own_limit_is_kept_and_marked(transport, stream):
     with Provider(Answer("half a", finish="length")) as server:
-        reply, text = call(server.model, max_tokens=5, watcher=Watcher(stream))
+        reply, text = call(server.model, max_tokens=5, caller=Caller(stream))
         assert (text, reply.finish_reason) == ("half a", "length")
-        assert "model's token limit" in str(fails(server.model, max_tokens=5000, watcher=Watcher(stream)))
+        assert "model's token limit" in str(fails(server.model, max_tokens=5000, caller=Caller(stream)))
 
 
 @streaming
 def test_a_tool_call_cut_by_the_limit_is_never_passed_on(transport, stream):
     with Provider(Answer(calls=[("get_weather", '{"city": "Os')], finish="length")) as server:
-        assert "in a tool call" in str(fails(server.model, tools=[WEATHER], max_tokens=5, watcher=Watcher(stream)))
+        assert "in a tool call" in str(fails(server.model, tools=[WEATHER], max_tokens=5, caller=Caller(stream)))
 
 
 def test_an_error_inside_a_stream_is_reported(transport):
     events = [{"choices": [{"index": 0, "delta": {"content": "so"}}]}, {"error": {"message": "the GPU fell over"}}]
     with Provider(Raw(events)) as server:
-        assert "the GPU fell over" in str(fails(server.model, watcher=Watcher(stream=True), retries=0))
+        assert "the GPU fell over" in str(fails(server.model, caller=Caller(stream=True), retries=0))
 
 
 @streaming
 def test_missing_usage_is_not_free_and_equal_tokens_are_fine(transport, stream):
     with Provider(Answer(" ha" * 200, usage=None)) as server:
-        reply, text = call(f"gpt-4o-mini@{server.url}", watcher=Watcher(stream))
+        reply, text = call(f"gpt-4o-mini@{server.url}", caller=Caller(stream))
     assert text == " ha" * 200
     assert (reply.usage.total_tokens, reply.usage.cost) == (0, None)
 
@@ -185,7 +185,7 @@ def test_cost_follows_the_cache_price_and_the_long_context_tier(transport, strea
     row = json.loads(table.read_bytes())["gpt-5.4"]
     with Provider(usage(1000), usage(300_000)) as server:
         for prompt, tier in [(1000, ""), (300_000, "_above_272k_tokens")]:
-            used = call(f"gpt-5.4@{server.url}", watcher=Watcher(stream))[0].usage
+            used = call(f"gpt-5.4@{server.url}", caller=Caller(stream))[0].usage
             expected = (prompt - 400) * row["input_cost_per_token" + tier] + 100 * row["output_cost_per_token" + tier]
             assert used.cost == pytest.approx(expected + 400 * row["cache_read_input_token_cost" + tier])
             assert (used.cached_tokens, used.reasoning_tokens) == (400, 7)
@@ -198,7 +198,7 @@ def test_calls_that_share_an_index_or_lack_an_id_stay_apart():
 
     end = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
     with Provider(Raw([piece("A", index=0), piece("B", index=0), piece("C", index=0, id="c"), end])) as server:
-        calls = call(server.model, tools=[WEATHER], watcher=Watcher(stream=True))[0].tool_calls
+        calls = call(server.model, tools=[WEATHER], caller=Caller(stream=True))[0].tool_calls
     assert [made.arguments for made in calls] == [f'{{"city": "{city}"}}' for city in "ABC"]
     assert len({made.id for made in calls} - {""}) == 3
 
@@ -292,7 +292,7 @@ def test_a_key_that_the_provider_echoes_is_in_no_error(transport, stream):
     with Provider(lambda seen: Fail(401, f"refused {seen.headers['authorization']} (sk-abc***xyz)")) as server:
         with_password = resolve_model(f"m@http://me:{KEY}@127.0.0.1:{server.port}/v1")
         for model in (resolve_model("m", base_url=server.url, api_key=KEY), with_password):
-            shown = everything_in(fails(model, watcher=Watcher(stream))) + model.name + repr(model) + repr(vars(model))
+            shown = everything_in(fails(model, caller=Caller(stream))) + model.name + repr(model) + repr(vars(model))
             assert "HTTP 401: refused" in shown
             assert server.requests[-1].headers["authorization"].split()[1] not in shown
             assert KEY not in shown
@@ -336,10 +336,10 @@ def test_a_server_that_hangs_is_given_up_on_after_the_timeout_option(transport):
 @pytest.mark.parametrize("answer", [HANG, Answer("word " * 100_000, token_delay=0.01)], ids=["waiting", "streaming"])
 def test_cancelling_hangs_up(transport, answer):
     async def main(server):
-        watcher = Watcher(stream=True)
-        task = asyncio.create_task(acall(server.model, watcher=watcher))
+        caller = Caller(stream=True)
+        task = asyncio.create_task(acall(server.model, caller=caller))
         async with asyncio.timeout(60):
-            while not (server.requests if answer is HANG else watcher.tokens):
+            while not (server.requests if answer is HANG else caller.tokens):
                 await asyncio.sleep(0.01)
             task.cancel()
             while server.in_flight:
@@ -351,12 +351,12 @@ def test_cancelling_hangs_up(transport, answer):
 
 
 def test_what_the_token_callback_raises_is_not_taken_for_the_providers_fault(transport):
-    class Failing(Watcher):
+    class Failing(Caller):
         async def on_token(self, text):
             raise BrokenPipeError
 
     with Provider() as server, pytest.raises(BrokenPipeError):
-        call(server.model, watcher=Failing(stream=True))
+        call(server.model, caller=Failing(stream=True))
     assert len(server.requests) == 1
 
 
@@ -371,7 +371,7 @@ def test_connections_are_reused_and_not_capped(transport):
 
     async def main(server):
         for stream in (False, True, False):
-            await acall(server.model, "alone", watcher=Watcher(stream))
+            await acall(server.model, "alone", caller=Caller(stream))
         return await asyncio.gather(*(acall(server.model, str(item), retries=0) for item in range(150)))
 
     with Provider(once_all_are_here) as server:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from flowgraph.models import ModelError, resolve_model
-from model_calls import VERDICT, WEATHER, Watcher, call
+from model_calls import VERDICT, WEATHER, Caller, call
 from provider import DROP, Fail, Provider, Raw
 
 KEY = "ambient-0123456789"
@@ -67,11 +67,11 @@ def gemini_says(*parts, finish="STOP"):
 def tool_round(model, stream):
     messages = [SYSTEM, {"role": "user", "content": "Weather in Oslo?"}]
     options = {"reasoning_effort": "low"}
-    reply, _ = call(model, messages, tools=[WEATHER], options=options, watcher=Watcher(stream))
+    reply, _ = call(model, messages, tools=[WEATHER], options=options, caller=Caller(stream))
     [made] = reply.tool_calls
     assert (made.name, json.loads(made.arguments)) == ("get_weather", {"city": "Oslo"})
     messages += [json.loads(json.dumps(reply.message)), {"role": "tool", "tool_call_id": made.id, "content": "rain"}]
-    return call(model, messages, tools=[WEATHER], options=options, watcher=Watcher(stream))[0]
+    return call(model, messages, tools=[WEATHER], options=options, caller=Caller(stream))[0]
 
 
 @streaming
@@ -142,7 +142,7 @@ def test_a_schema_is_enforced_natively_unless_that_loses_answers_or_tools(model,
 )
 def test_an_unfinished_reply_is_never_a_success(model, answer, stream, cause):
     with Provider(answer) as server, pytest.raises(ModelError, match=cause):
-        call(model(server), watcher=Watcher(stream), retries=0)
+        call(model(server), caller=Caller(stream), retries=0)
 
 
 @streaming
@@ -152,7 +152,7 @@ def test_an_unfinished_reply_is_never_a_success(model, answer, stream, cause):
 )
 def test_one_attempt_is_one_request_and_its_failure_is_classified(model, fault, retryable, stream):
     with Provider(fault) as server, pytest.raises(ModelError) as raised:
-        call(model(server), watcher=Watcher(stream), retries=0)
+        call(model(server), caller=Caller(stream), retries=0)
     assert len(server.requests) == 1
     assert raised.value.retryable == retryable
     if fault is not DROP:

@@ -42,7 +42,7 @@ def test_nothing_but_the_endpoint_is_reached_no_env_file_is_read_and_nothing_is_
             for name in ("gpt-4o-mini", "llama-3", "anthropic/claude-sonnet-4-5", "gemini/gemini-2.5-flash"):
                 for stream in (False, True):
                     try:
-                        call(resolve_model(name, base_url=url), watcher=Watcher(stream), retries=0, schema=VERDICT)
+                        call(resolve_model(name, base_url=url), caller=Caller(stream), retries=0, schema=VERDICT)
                     except ModelError:
                         pass
         print(reached, "litellm" in sys.modules, os.environ.get("FROM_ENV_FILE"))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from flowgraph.models import ModelError, ToolSpec, resolve_model, schema_errors
-from model_calls import VERDICT, WEATHER, Watcher, acall, call, run_program
+from model_calls import VERDICT, WEATHER, Caller, acall, call, run_program
 from provider import SMALL_MODEL
 
 LOCAL = f"local/{SMALL_MODEL}"
@@ -23,10 +23,10 @@ def downloaded():
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 def test_a_real_server_answers_through_both_transports(served_model, transport, stream):
-    watcher = Watcher(stream)
-    reply, text = call(served_model, QUESTION, temperature=0, max_tokens=12, watcher=watcher)
+    caller = Caller(stream)
+    reply, text = call(served_model, QUESTION, temperature=0, max_tokens=12, caller=caller)
     assert "Paris" in text
-    assert "".join(watcher.tokens) == (text if stream else "")
+    assert "".join(caller.tokens) == (text if stream else "")
     assert reply.usage.input_tokens > 10
     assert 0 < reply.usage.output_tokens <= 12
     assert reply.usage.cost is None
@@ -34,19 +34,19 @@ def test_a_real_server_answers_through_both_transports(served_model, transport, 
 
 def test_a_real_servers_cut_and_refusal_are_understood(served_model, transport):
     assert call(served_model, STORY, max_tokens=3)[0].finish_reason == "length"
-    watcher = Watcher()
+    caller = Caller()
     with pytest.raises(ModelError, match=r"HTTP 4\d\d"):
-        call(served_model, "word " * 10_000, watcher=watcher)
-    assert watcher.attempts == 1
+        call(served_model, "word " * 10_000, caller=caller)
+    assert caller.attempts == 1
 
 
 def test_the_embedded_model_streams_its_answer_for_free():
-    watcher = Watcher(stream=True)
+    caller = Caller(stream=True)
     model = pickle.loads(pickle.dumps(resolve_model(LOCAL)))
-    reply, text = call(model, QUESTION, temperature=0, max_tokens=12, watcher=watcher)
+    reply, text = call(model, QUESTION, temperature=0, max_tokens=12, caller=caller)
     assert "Paris" in text
-    assert len(watcher.tokens) > 2
-    assert "".join(watcher.tokens) == text
+    assert len(caller.tokens) > 2
+    assert "".join(caller.tokens) == text
     assert (model.priced, reply.usage.cost, reply.usage.calls) == (True, 0.0, 1)
 
 
@@ -96,11 +96,11 @@ def test_a_call_that_the_model_opens_by_itself_is_held_to_the_tool_and_not_strea
         {"role": "user", "content": "Weather in Bern?"},
         {"role": "assistant", "content": None, "tool_calls": [earlier]},
     ]
-    watcher = Watcher(stream=True)
+    caller = Caller(stream=True)
     messages = [*example, *example, {"role": "user", "content": "Weather in Rome?"}]
-    reply, _ = call(LOCAL, messages, tools=[tool], temperature=0, watcher=watcher)
+    reply, _ = call(LOCAL, messages, tools=[tool], temperature=0, caller=caller)
     assert [json.loads(made.arguments) for made in reply.tool_calls] == [{"city": "Rome"}]
-    assert watcher.tokens == []
+    assert caller.tokens == []
 
 
 def test_text_that_spells_a_control_token_stays_text():
@@ -123,10 +123,10 @@ def test_text_that_spells_a_control_token_stays_text():
     ids=["long", "huge", "image", "option", "schema", "cut JSON"],
 )
 def test_what_cannot_be_done_is_a_clear_error_at_the_first_attempt(prompt, fields, cause):
-    watcher = Watcher()
+    caller = Caller()
     with pytest.raises(ModelError, match=f"^{LOCAL}: .*{cause}"):
-        call(LOCAL, prompt, watcher=watcher, **fields)
-    assert watcher.attempts == 1
+        call(LOCAL, prompt, caller=caller, **fields)
+    assert caller.attempts == 1
 
 
 def test_a_folder_is_a_model_and_a_broken_one_an_error(tmp_path):
@@ -150,9 +150,9 @@ def test_a_cached_model_is_quiet_and_offline_stops_when_cancelled_and_lets_the_p
         passes = 0
 
         async def writing():
-            watcher = Watcher(stream=True)
-            task = asyncio.create_task(acall(sys.argv[1], schema=endless, watcher=watcher))
-            while not watcher.tokens:
+            caller = Caller(stream=True)
+            task = asyncio.create_task(acall(sys.argv[1], schema=endless, caller=caller))
+            while not caller.tokens:
                 await asyncio.sleep(0.01)
             return task
 

@@ -12,7 +12,7 @@ import pytest
 
 from flowgraph.common.usage import Usage
 from flowgraph.models import InvalidReply, Model, ModelError, RateLimit, Reply, Request, call_model
-from model_calls import VERDICT, Watcher, acall
+from model_calls import VERDICT, Caller, acall
 
 GOOD = '{"approved": true, "reason": ""}'
 
@@ -81,12 +81,12 @@ def test_back_off_grows_and_is_jittered():
 
 
 def test_json_that_breaks_the_schema_is_asked_again_with_the_error():
-    model, watcher = Fake('{"approved": "yes"}', GOOD), Watcher()
-    assert on_virtual_time(acall(model, schema=VERDICT, watcher=watcher))[1]["approved"] is True
+    model, caller = Fake('{"approved": "yes"}', GOOD), Caller()
+    assert on_virtual_time(acall(model, schema=VERDICT, caller=caller))[1]["approved"] is True
     _, shown, correction = model.requests[1].messages
     assert shown["content"] == '{"approved": "yes"}'
     assert "$.approved: 'yes' is not of type 'boolean'" in correction["content"]
-    assert [type(error) for error in watcher.errors] == [InvalidReply]
+    assert [type(error) for error in caller.errors] == [InvalidReply]
 
 
 @pytest.mark.parametrize(("repairs", "attempts"), [(None, 3), (0, 2), (4, 6)])
@@ -106,7 +106,7 @@ def test_a_rejected_reply_has_each_of_its_tool_calls_answered():
         if reply.tool_calls:
             raise InvalidReply("no tools now")
 
-    on_virtual_time(call_model(model, Request([]), Watcher(), retries=1, accept=accept))
+    on_virtual_time(call_model(model, Request([]), Caller(), retries=1, accept=accept))
     assert [message.get("tool_call_id") for message in model.requests[1].messages] == [None, "a", "b"]
 
 
@@ -178,14 +178,14 @@ def test_a_call_that_the_run_stops_holds_nothing_afterwards(where):
     async def stop(*_, **__):
         raise Stop
 
-    model, limit, watcher = Fake(busy(2), "ok"), RateLimit(rpm=3), Watcher()
-    setattr(watcher, where, stop)
+    model, limit, caller = Fake(busy(2), "ok"), RateLimit(rpm=3), Caller()
+    setattr(caller, where, stop)
 
     async def main():
         with suppress(ModelError):
             await acall(model, retries=0, rate_limit=limit)
         with pytest.raises(Stop):
-            await acall(model, watcher=watcher, rate_limit=limit)
+            await acall(model, caller=caller, rate_limit=limit)
         await acall(model, rate_limit=limit)
 
     on_virtual_time(main())
@@ -237,7 +237,7 @@ def test_a_call_larger_than_tpm_still_goes():
 
 
 def test_one_limit_holds_across_threads():
-    class Impatient(Watcher):
+    class Impatient(Caller):
         async def wait(self, waiting, *, queued=False):
             assert queued
             raise Stop
@@ -245,7 +245,7 @@ def test_one_limit_holds_across_threads():
     limit, model = RateLimit(rpm=100), Fake("ok")
 
     def work():
-        asyncio.run(fan_out(model, 50, rate_limit=limit, watcher=Impatient()))
+        asyncio.run(fan_out(model, 50, rate_limit=limit, caller=Impatient()))
 
     threads = [threading.Thread(target=work) for _ in range(8)]
     for thread in threads:

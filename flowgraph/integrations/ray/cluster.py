@@ -17,7 +17,8 @@ def on_loopback() -> Iterator[None]:
     """Ray nodes that start within it listen on loopback alone and contact no other host.
 
     Even with no dashboard and usage reports off, Ray starts a dashboard process that asks three clouds' metadata
-    addresses where it runs. No setting prevents that, so the process is not started.
+    addresses where it runs: `UsageStatsHead.run` does so before it looks at whether reports are on. No setting of
+    Ray 2.61 prevents that, so the process is not started.
     """
     from ray._private import node, ray_constants
 

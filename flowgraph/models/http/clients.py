@@ -8,6 +8,7 @@ from typing import Any
 import httpx2
 import openai
 
+from flowgraph.models.http.bounds import limit_size
 from flowgraph.models.http.endpoint import NO_KEY, Endpoint
 from flowgraph.models.http.loops import PerLoop
 
@@ -32,7 +33,7 @@ class _Clients:
         if secure not in self.pools:
             unlimited = httpx2.Limits(max_connections=0, keepalive_expiry=_IDLE_SECONDS)  # aiohttp reads 0 as no cap
             self.pools[secure] = openai.DefaultAioHttpClient(
-                verify=_tls(secure), limits=unlimited, follow_redirects=False
+                verify=_tls(secure), limits=unlimited, follow_redirects=False, event_hooks={"response": [limit_size]}
             )
         if len(self.by_endpoint) >= _MOST_CLIENTS:
             self.by_endpoint.clear()

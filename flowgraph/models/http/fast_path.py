@@ -11,7 +11,6 @@ from flowgraph.models.failures import connection_error, detail_of, http_error
 from flowgraph.models.http.endpoint import Endpoint
 from flowgraph.models.http.reply_reader import Chunk
 from flowgraph.models.http.request_body import Body
-from flowgraph.runtime.executors import on_thread
 
 # Any other option may mean something to litellm.
 PLAIN_FIELDS = {
@@ -42,8 +41,12 @@ def can_send(body: Body, endpoint: Endpoint) -> bool:
     return effort is None and (not endpoint.is_openai_host or bool(_BEFORE_GPT_5_6.match(endpoint.model)))
 
 
+def is_loaded() -> bool:
+    return _loaded
+
+
 @loading_a_library()
-def _load() -> None:
+def load() -> None:
     global _loaded
     import aiohttp  # noqa: F401  # the SDK would import it on the loop
 
@@ -57,8 +60,6 @@ async def send(body: Body, endpoint: Endpoint) -> AsyncGenerator[Iterable[Chunk]
 
     They are read from the raw response, because the SDK's typed chunks are most of what a stream costs.
     """
-    if not _loaded:
-        await on_thread(_load)
     import aiohttp
     import httpx2
     import openai
@@ -75,11 +76,14 @@ async def send(body: Body, endpoint: Endpoint) -> AsyncGenerator[Iterable[Chunk]
             if "stream" not in body or "application/json" in response.headers.get("content-type", ""):
                 yield [_decode((await response.aread()).decode(errors="replace"))]
                 return
-            unfinished = b""
+            unfinished: list[bytes] = []
             async for data in response.aiter_bytes():
-                lines, _, unfinished = (unfinished + data).rpartition(b"\n")
-                yield _events(lines)
-            yield _events(unfinished)
+                lines, newline, rest = data.rpartition(b"\n")
+                if newline:
+                    yield _events(b"".join([*unfinished, lines]))
+                    unfinished.clear()
+                unfinished.append(rest)
+            yield _events(b"".join(unfinished))
         finally:
             await response.aclose()
     except openai.APIStatusError as error:

@@ -50,7 +50,7 @@ class PerLoop(Generic[T]):
 
     def _close_at_exit(self) -> None:
         for loop in list(self._held):
-            with suppress(TimeoutError):
+            with suppress(TimeoutError, RuntimeError):  # an idle loop may be ending by itself just now
                 if loop.is_running():
                     asyncio.run_coroutine_threadsafe(self._release(loop), loop).result(_LONGEST_CLOSE)
                 elif loop.is_closed():

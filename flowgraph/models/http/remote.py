@@ -1,25 +1,32 @@
 """A model behind HTTP: picks the transport for each request."""
 
+import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import Awaitable
 from contextlib import aclosing
 from functools import cached_property
 
+from flowgraph.common.open_files import is_out_of_files
 from flowgraph.common.secrets import secrets_in
 from flowgraph.models.base import CHARACTERS_A_TOKEN, Model, ModelError, OnToken, Reply, Request
-from flowgraph.models.failures import FormatRefused, scrub
+from flowgraph.models.failures import FormatRefused, OutOfFiles, scrub
 from flowgraph.models.http import fast_path, through_litellm
+from flowgraph.models.http.bounds import Deadline
 from flowgraph.models.http.endpoint import Endpoint
-from flowgraph.models.http.reply_reader import Chunk, ReplyReader
-from flowgraph.models.http.request_body import Body, build_body
+from flowgraph.models.http.reply_reader import ReplyReader
+from flowgraph.models.http.request_body import build_body
 from flowgraph.models.prices import Prices
 from flowgraph.runtime.executors import on_thread
+from flowgraph.runtime.job import current_job
 
+_TRIES_FOR_A_FILE, _SECONDS_BETWEEN_TRIES = 600, 0.1
 _ABOUT_FORMAT = re.compile(r"response.?format|schema|grammar|structured.output|output.format|guided", re.IGNORECASE)
 
 
 class RemoteModel(Model):
+    opens_connections = True
+
     def __init__(self, name: str, endpoint: Endpoint, *, fast_path: bool) -> None:
         self.name = name
         self.rate_scope = endpoint.place
@@ -68,17 +75,36 @@ class RemoteModel(Model):
             await on_thread(self.check)
 
     async def complete(self, request: Request, on_token: OnToken | None) -> Reply:
-        await self.acheck()
+        # Calls are let in only while files are free, but the user's own code may take the last of them at any time.
+        for _ in range(_TRIES_FOR_A_FILE):
+            try:
+                return await self._ask(request, on_token)
+            except OutOfFiles:
+                pass
+            job = current_job.get()
+            pause = asyncio.sleep(_SECONDS_BETWEEN_TRIES)
+            await (job.wait(pause, queued=True) if job else pause)
+        raise OutOfFiles
+
+    async def _ask(self, request: Request, on_token: OnToken | None) -> Reply:
+        await _loading(self.acheck())
         offer_format = not self._refused_schemas or _fingerprint(request) not in self._refused_schemas
         body = build_body(request, self._endpoint, stream=on_token is not None, offer_format=offer_format)
         reader = ReplyReader(self._prices)
+        transport = fast_path if self._fast_path and fast_path.can_send(body, self._endpoint) else through_litellm
+        if not transport.is_loaded():
+            await _loading(on_thread(transport.load))
         try:
-            async with aclosing(self._send(body)) as batches:
+            async with Deadline(request.options) as deadline, aclosing(transport.send(body, self._endpoint)) as batches:
                 async for batch in batches:
                     for chunk in batch:
                         if (text := reader.read(chunk)) and on_token:
+                            deadline.pause()
                             await on_token(text)
+                            deadline.resume()
             return reader.reply()
+        except OutOfFiles:
+            raise
         except ModelError as error:
             failure = error
         message = scrub(str(failure), [*self._endpoint.secrets, *secrets_in(request.options)])
@@ -92,10 +118,14 @@ class RemoteModel(Model):
         # Raised outside the handler, so that no chained exception carries the key along.
         raise kind(message, retryable=failure.retryable, status=failure.status, retry_after=failure.retry_after)
 
-    def _send(self, body: Body) -> AsyncGenerator[Iterable[Chunk], None]:
-        transport = fast_path if self._fast_path and fast_path.can_send(body, self._endpoint) else through_litellm
-        batches: AsyncGenerator[Iterable[Chunk], None] = transport.send(body, self._endpoint)
-        return batches
+
+async def _loading(library: Awaitable[object]) -> None:
+    try:
+        await library
+    except OSError as error:
+        if is_out_of_files(error):
+            raise OutOfFiles from error
+        raise
 
 
 def _fingerprint(request: Request) -> int:

@@ -12,18 +12,21 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from contextvars import ContextVar
+from functools import lru_cache, wraps
 from typing import Any
 
 from flowgraph.common.collector import loading_a_library
 from flowgraph.common.forks import after_fork, never_finalize
+from flowgraph.common.open_files import is_out_of_files
 from flowgraph.models.base import ModelError
-from flowgraph.models.failures import causes, connection_error, detail_of, http_error
+from flowgraph.models.failures import OutOfFiles, causes, connection_error, detail_of, http_error
+from flowgraph.models.http.bounds import TooLarge, within_size_limit
 from flowgraph.models.http.endpoint import NO_KEY, Endpoint
 from flowgraph.models.http.fast_path import PLAIN_FIELDS
 from flowgraph.models.http.reply_reader import Chunk
 from flowgraph.models.http.request_body import Body
-from flowgraph.runtime.executors import on_thread
+from flowgraph.runtime.loop_threads import LoopThread
 
 # litellm's own check asks these for a key, though they have other ways to sign in or need none.
 _KEY_OPTIONAL = {"azure", "azure_ai", "bedrock", "sagemaker", "vertex_ai", "ollama", "ollama_chat", "hosted_vllm"}
@@ -31,7 +34,8 @@ _KEY_OPTIONAL = {"azure", "azure_ai", "bedrock", "sagemaker", "vertex_ai", "olla
 _LONGEST_CALLBACKS = 5.0
 
 _litellm: Any = None
-_loop: asyncio.AbstractEventLoop | None = None
+_loop: LoopThread | None = None
+_in_own_call = ContextVar("flowgraph_in_litellm_call", default=False)
 _import_lock = threading.Lock()
 _loop_lock = threading.Lock()
 
@@ -40,7 +44,7 @@ def is_loaded() -> bool:
     return _litellm is not None
 
 
-def _load() -> Any:
+def load() -> Any:
     global _litellm
     with _import_lock:
         if _litellm is None:
@@ -65,13 +69,34 @@ def _load() -> Any:
             }
             for name, setting in settings.items():
                 setattr(litellm, name, setting)
+            _limit_sizes()
             _litellm = litellm
     return _litellm
 
 
+def _limit_sizes() -> None:
+    """litellm makes its own clients for most providers and reads a body whole, with no hook or setting for its size.
+
+    So httpx's way to read a body is wrapped. Responses to anything but flowgraph's own calls are read as before.
+    """
+    import httpx
+    import httpx2
+
+    def limited(read: Callable[..., Any]) -> Any:
+        @wraps(read)
+        def aiter_bytes(*args: Any, **kwargs: Any) -> Any:
+            body = read(*args, **kwargs)
+            return within_size_limit(body) if _in_own_call.get() else body
+
+        return aiter_bytes
+
+    for response in (httpx.Response, httpx2.Response):
+        response.aiter_bytes = limited(response.aiter_bytes)  # type: ignore[method-assign]
+
+
 @lru_cache(maxsize=1024)
 def _provider_of(model: str) -> str | None:
-    litellm = _load()
+    litellm = load()
     try:
         return str(litellm.get_llm_provider(model)[1])
     except litellm.BadRequestError:
@@ -93,21 +118,19 @@ def _own_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _loop_lock:
         if _loop is None:
-            _loop = asyncio.new_event_loop()
-            thread = threading.Thread(target=_loop.run_forever, name="flowgraph-litellm", daemon=True)
-            thread.start()
-            atexit.register(_stop, _loop, thread)
-        return _loop
+            _loop = LoopThread(asyncio.new_event_loop(), "flowgraph-litellm")
+            atexit.register(_stop, _loop)
+        return _loop.loop
 
 
-def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+def _stop(own: LoopThread) -> None:
     """litellm works on after a reply. Frozen by the exit in one of its imports, it would hang the process."""
-    if loop is not _loop:  # a forked child inherits this handler
+    if own is not _loop:  # a forked child inherits this handler
         return
     with suppress(TimeoutError):
-        asyncio.run_coroutine_threadsafe(_wind_up(), loop).result(2 * _LONGEST_CALLBACKS)
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join(_LONGEST_CALLBACKS)
+        asyncio.run_coroutine_threadsafe(_wind_up(), own.loop).result(2 * _LONGEST_CALLBACKS)
+    own.stop()
+    own.thread.join(_LONGEST_CALLBACKS)
 
 
 async def _wind_up() -> None:
@@ -144,8 +167,6 @@ async def send(body: Body, endpoint: Endpoint) -> AsyncGenerator[Iterable[Chunk]
         with suppress(RuntimeError):  # the caller's loop has ended
             loop.call_soon_threadsafe(arrived.put_nowait, chunk)
 
-    if not is_loaded():
-        await on_thread(_load)
     call = asyncio.run_coroutine_threadsafe(_call(body, endpoint, deliver), _own_loop())
     call.add_done_callback(lambda _: deliver(None))
     try:
@@ -158,7 +179,8 @@ async def send(body: Body, endpoint: Endpoint) -> AsyncGenerator[Iterable[Chunk]
 
 
 async def _call(body: Body, endpoint: Endpoint, deliver: Callable[[Chunk], None]) -> ModelError | None:
-    litellm = _load()
+    litellm = load()
+    _in_own_call.set(True)
     try:
         response = await litellm.acompletion(**await _arguments(body, endpoint))
         if "stream" not in body:
@@ -202,6 +224,10 @@ def _translate(error: Exception, endpoint: Endpoint) -> ModelError:
     import httpx2
 
     chain = list(causes(error))
+    if any(isinstance(cause, TooLarge) for cause in chain):
+        return TooLarge()
+    if any(map(is_out_of_files, chain)):
+        return OutOfFiles()
     for cause in reversed(chain):
         response = getattr(cause, "response", None)
         if isinstance(cause, httpx.HTTPStatusError | httpx2.HTTPStatusError) and response is not None:
