@@ -1,10 +1,12 @@
 """Makes up the answer to a model's request, for dry runs and tests. A lead gets a plan that can be run."""
 
-import re
 from typing import Any
 
+from flowgraph.blocks.plan import LeadTurn
+from flowgraph.blocks.plan_compiler import Team
 from flowgraph.compiler.examples import Choose, Matching, example_of, plainest
 from flowgraph.models import Request
+from flowgraph.runtime.job import current_job
 from flowgraph.values.text import to_json
 
 _LIST = {
@@ -19,16 +21,14 @@ def example_reply(request: Request, choose: Choose = plainest, matching: Matchin
     schema = request.schema
     if schema is None:
         return f"{request.agent}'s answer"
-    if "PlanStep" in schema.get("$defs", ()) and (limit := re.findall(r"The hard limit is (\d+)\.", request.prompt)):
-        return to_json(_plan(request, schema, int(limit[-1]), choose))
+    if (job := current_job.get()) and isinstance(step := job.node.step, LeadTurn) and step.team:
+        return to_json(_plan(step.team, choose))
     return to_json(example_of(schema, request.agent, choose, matching))
 
 
-def _plan(request: Request, schema: dict[str, Any], limit: int, choose: Choose) -> dict[str, Any]:
+def _plan(team: Team, choose: Choose) -> dict[str, Any]:
     """A phase for each worker. `choose` may add a worker that lists items and one that fans out over them."""
-    listed = re.findall(r"<agents>\n(.*?)\n</agents>\n\n<instructions>", request.prompt, re.DOTALL)
-    workers = schema["$defs"]["PlanStep"]["properties"]["agent"].get("enum")
-    workers = workers or re.findall(r"^- (.+?)(?:: |$)", "".join(listed[-1:]), re.MULTILINE)
+    workers, limit = list(team.workers), team.limit
     steps: list[dict[str, Any]] = [
         {"id": f"step{n}", "agent": agent, "prompt": f"{{step{n - 1}}}" if n > 1 else "{task}"}
         for n, agent in enumerate((workers or ["worker"])[:limit], 1)

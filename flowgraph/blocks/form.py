@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from flowgraph.compiler.graph import Body, Node, Step
+from flowgraph.compiler.heading import heading_of
 from flowgraph.compiler.lower import Lowering
 from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.job import Job
@@ -19,6 +20,7 @@ class Form:
         self.written = written
         self.lowering = lowering
         self.node = node
+        node.heading = heading_of(written)
         self._example = example
         self._asked: list[str] = []
         self._taken: set[str] = set()

@@ -171,23 +171,26 @@ class PlanBlock(Step):
             return plan.model_dump(exclude_none=True)
 
         prompt = planning_prompt(task, self.team, settings.size_guideline)
-        await self._ask(job, "plan", _Lead(self._planner, prompt, check, settings.max_plan_attempts - 1))
+        await self._ask(job, "plan", LeadTurn(self._planner, prompt, check, settings.max_plan_attempts - 1, self.team))
         record: PlanRecord = job.detail
         options = Options(concurrency=settings.max_concurrent_agents)
         work = await Program(record.body, record.source, RunResult).run_inline(job, task, options, "work")
         wanted = record.plan.return_steps or [step.id for step in record.plan.phases[-1].steps]
         outputs = {name: work.outputs.get(name) for name in map(canonical, wanted)}
-        return await self._ask(job, "answer", _Lead(lead, answering_prompt(task, outputs, work.failures)))
+        return await self._ask(job, "answer", LeadTurn(lead, answering_prompt(task, outputs, work.failures)))
 
     async def _ask(self, job: Job, tag: str, step: Step) -> Any:
         program = Program(compile_step(self.lead.agent.name, step), tag, RunResult)
         return (await program.run_inline(job, None, Options(), tag)).output
 
 
-class _Lead(Step):
+class LeadTurn(Step):
     kind = "agent"
 
-    def __init__(self, lead: AgentStep, prompt: Prompt, check: Any = None, repairs: int | None = None) -> None:
+    def __init__(
+        self, lead: AgentStep, prompt: Prompt, check: Any = None, repairs: int | None = None, team: Team | None = None
+    ) -> None:
+        self.team = team  # whom it plans for, or `None` in the turn that gives the answer
         self._lead, self._prompt, self._check, self._repairs = lead, prompt, check, repairs
 
     async def run(self, job: Job) -> Any:

@@ -35,7 +35,7 @@ class Route(Block):
         self._unmatched: list[str] = []
         self.arms = arms = []
         for arm in form.arms():
-            body = lowering.body(arm.body, Body(node, title=", ".join(key.text for key in arm.keys)))
+            body = lowering.body(arm.body, Body(node, title=", ".join(key.text for key in arm.keys), keys=arm.keys))
             arms.append(body)
             for word in arm.keys:
                 is_else = word.text == "else" and not word.quoted

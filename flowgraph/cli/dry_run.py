@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -34,7 +35,9 @@ from flowgraph.runtime.executors import Resources
 from flowgraph.runtime.job import Job, current_job
 from flowgraph.values.text import to_json, to_text
 
-Wish = Callable[[Any, Shape], Any]  # changes a made-up value so that the flow can go on with it
+_MOST_TROUBLES = 10
+
+Adjustment = Callable[[Any, Shape], Any]  # changes a made-up value so that the flow can go on with it
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class _Rehearsal(Model):
         self._failing: set[Node] = set()
         self._tries: Counter[Body] = Counter()
         self._earlier: set[Node] = set()
-        self._wishes: dict[str, list[tuple[Sequence[str], Wish]]] = {}
+        self._adjustments: dict[str, list[tuple[Sequence[str], Adjustment]]] = {}
 
     @property
     def unreached(self) -> list[Node]:
@@ -70,27 +73,28 @@ class _Rehearsal(Model):
 
     def begin_pass(self) -> bool:
         """Choose the arms to take, and say whether one of them may show something new."""
-        self._earlier, self._wishes, self._failing = set(self.reached), defaultdict(list), set()
+        self._earlier, self._adjustments, self._failing = set(self.reached), defaultdict(list), set()
         hidden, worthwhile = set(self.unreached), False
         for node in self._nodes:
-            wish: Wish = _unchanged
+            adjust: Adjustment = _unchanged
             if node.step.kind in ("route", "try"):
                 steerable = all(reference.kind != "task" for reference in node.references.values())
                 promising = [arm for arm in node.step.arms if steerable and hidden.intersection(_nodes(arm))]
                 arm = min(promising or node.step.arms[:1], key=self._tries.__getitem__)
                 self._tries[arm] += 1
                 worthwhile |= bool(promising) and self._tries[arm] <= 1 + sum(len(n.step.arms) for n in _nodes(arm))
-                wish = partial(_matching, arm, node.step.arms)
-                if node.step.kind == "try" and arm is not node.step.arms[0]:
+                if node.step.kind == "route":
+                    adjust = partial(_matching, arm, node.step.arms)
+                elif arm is not node.step.arms[0]:
                     self._failing.update(_nodes(node.step.arms[0]))
             elif node.step.fans_out:
-                wish = partial(self._listed, node)
+                adjust = partial(self._listed, node)
             references: list[Reference] = [*node.references.values()]
             if condition := getattr(node.step, "condition", None):
-                references, wish = [condition], lambda *_: True
+                references, adjust = [condition], lambda *_: True
             for reference in references:
                 if reference.kind != "task":
-                    self._wishes[reference.name].append((reference.fields, wish))
+                    self._adjustments[reference.name].append((reference.fields, adjust))
         return worthwhile
 
     def _listed(self, each: Node, value: Any, shape: Shape) -> Any:
@@ -103,10 +107,10 @@ class _Rehearsal(Model):
         return [self._shaped(each.step.arms[0].item_name or "", item, shape.item()) for item in items]
 
     def _shaped(self, name: str, value: Any, shape: Shape) -> Any:
-        wishes = self._wishes.pop(name, [])  # nested fan-outs may both call their item `item`
-        for fields, wish in wishes:
-            value = _granted(value, shape, fields, wish, name)
-        self._wishes[name] = wishes
+        adjustments = self._adjustments.pop(name, [])  # nested fan-outs may both call their item `item`
+        for fields, adjust in adjustments:
+            value = _adjusted(value, shape, fields, adjust, name)
+        self._adjustments[name] = adjustments
         return value
 
     def _written_node(self, job: Job) -> Node:
@@ -165,22 +169,22 @@ def _unchanged(value: Any, shape: Shape) -> Any:
     return value
 
 
-def _granted(value: Any, shape: Shape, fields: Sequence[str], wish: Wish, name: str) -> Any:
+def _adjusted(value: Any, shape: Shape, fields: Sequence[str], adjust: Adjustment, name: str) -> Any:
     if not fields:
-        return wish(value, shape)
+        return adjust(value, shape)
     field = fields[0]
     if isinstance(value, list) or (shape.fields is not None and field not in shape.fields):
         return value
     holder = value if isinstance(value, dict) else {}
     inner = holder.get(field, f"{name}.{field}")
-    return holder | {field: _granted(inner, shape.field(field), fields[1:], wish, f"{name}.{field}")}
+    return holder | {field: _adjusted(inner, shape.field(field), fields[1:], adjust, f"{name}.{field}")}
 
 
 def _matching(arm: Body, arms: Sequence[Body], value: Any, shape: Shape) -> Any:
     """A value that leads a route into `arm`, and that the schema allows."""
-    key = arm.title.split(", ")[0]
-    if key == "else":
-        taken = {key.casefold() for other in arms for key in other.title.split(", ")}
+    key = arm.keys[0].text
+    if key == "else" and not arm.keys[0].quoted:
+        taken = {word.text.casefold() for other in arms for word in other.keys}
         return next((choice for choice in shape.choices or () if to_text(choice).casefold() not in taken), value)
     if not shape.allows("string") and key.isdecimal():
         return int(key)
@@ -219,7 +223,8 @@ def show_prompts(flow: Flow, rows: Rows | Sequence[Row], options: dict[str, Any]
     # One step at a time and as written, so that the prompts come in the order of the text.
     options = {name: options[name] for name in ("images", "targets") if name in options}
     options |= {"concurrency": 1, "optimize": False}
-    prompts: list[Prompt] = []
+    count = 0
+    last_entry = ""  # of the JSON list, held back until it is known whether a comma follows it
     troubles: dict[str, None] = {}
     unreached = {node for node in _nodes(flow.body) if node.step.kind == "agent"}
     for row in rows:
@@ -228,18 +233,22 @@ def show_prompts(flow: Flow, rows: Rows | Sequence[Row], options: dict[str, Any]
         while not (trouble := row.fault or _go_through(flow, row.task, rehearsal, options)):
             if not rehearsal.begin_pass():
                 break
-        if trouble:
+        if trouble and len(troubles) < _MOST_TROUBLES:
             troubles[f"line {row.line}: " * (len(rows) > 1) + trouble] = None
         unreached -= rehearsal.reached
-        prompts += rehearsal.prompts
+        for prompt in rehearsal.prompts:  # printed row by row, so that a large file needs no more memory
+            if as_json:
+                terminal.answer(f"{last_entry}," if count else "[")
+                last_entry = textwrap.indent(terminal.as_json_text(asdict(prompt)), "  ")
+            else:
+                terminal.answer("\n" * bool(count) + _described(prompt, with_line=len(rows) > 1))
+            count += 1
     if as_json:
-        terminal.answer(terminal.as_json_text([asdict(prompt) for prompt in prompts]))
-    elif prompts:
-        terminal.answer("\n\n".join(_described(prompt, with_line=len(rows) > 1) for prompt in prompts))
-    terminal.say(f"\nDry run: {counted(len(prompts), 'prompt')}, with made-up replies. Nothing was called or stored.")
+        terminal.answer(f"{last_entry}\n]" if count else "[]")
+    terminal.say(f"\nDry run: {counted(count, 'prompt')}, with made-up replies. Nothing was called or stored.")
     if unreached:
         terminal.say(f"Not reached: {', '.join(sorted({node.name for node in unreached}))}.")
-    for trouble in list(troubles)[:10]:
+    for trouble in troubles:
         terminal.say(f"Ended early: {trouble}")
     return FAILED if troubles else DONE
 

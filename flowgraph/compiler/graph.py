@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from flowgraph.compiler.bounds import Bounds
-from flowgraph.syntax.ast import Position
+from flowgraph.compiler.heading import Heading
+from flowgraph.syntax.ast import Position, Word
 
 if TYPE_CHECKING:
     from flowgraph.compiler.schedule import Schedule, Timing
@@ -135,6 +136,7 @@ class Node:
     reads_input: bool = False
     reads_all: bool = False
     is_read: bool = False
+    heading: Heading | None = None  # a block's arguments and options
 
     def ancestors(self) -> list[Node]:
         """In written order. Not kept, since an ancestor set for each node is quadratic."""
@@ -153,7 +155,8 @@ class Body:
     """A flow, or one body or arm of a block: a DAG and a scope."""
 
     owner: Node | None = None
-    title: str = ""  # an arm's keys
+    title: str = ""  # what an arm is called in diagrams and traces
+    keys: tuple[Word, ...] = ()  # the values that lead a route into this arm
     item_name: str | None = None
     caught: bool = False  # its failure does not end the run, so its waits stay as written
     nodes: list[Node] = field(default_factory=list)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,23 +104,26 @@ class PhasedFanOutWorkflow(Pattern):
 
     def run(self, task: Any, img: Any = None, **options: Any) -> Any:
         """Takes a flow's run options, and raises `PhasedFanOutWorkflowError`."""
-        return self._conclude(run_sync(_kept(self._start(task, img, options))))
+        with self._own_outcome():
+            return self._conclude(run_sync(_kept(self._start(task, img, options))))
 
     __call__ = run
 
     async def arun(self, task: Any, img: Any = None, **options: Any) -> Any:
-        return self._conclude(await _kept(self._start(task, img, options)))
+        with self._own_outcome():
+            return self._conclude(await _kept(self._start(task, img, options)))
 
     def resume(self, run_id: str, store: StorePath = True, answers: Any = None, **options: Any) -> Any:
         """As `Flow.resume`, with the output formatted."""
         options = {"concurrency": self._concurrency} | options
-        return self._conclude(run_sync(_kept(self._flow.aresume(run_id, store, answers, **options))))
+        with self._own_outcome():
+            return self._conclude(run_sync(_kept(self._flow.aresume(run_id, store, answers, **options))))
 
     def _start(self, task: Any, img: Any, options: dict[str, Any]) -> Awaitable[RunResult]:
         return self._flow.arun(task, **{"images": img, "concurrency": self._concurrency} | options)
 
     def _conclude(self, result: RunResult) -> Any:
-        outcome = self._keep(result.frame)
+        outcome = self._visible.outcome
         try:
             require_answer(result)
         except RunError as error:
@@ -135,12 +139,21 @@ class PhasedFanOutWorkflow(Pattern):
         plan = Row(lead, outcome.plan.model_dump_json(exclude_none=True))
         return formatted([Row("User", result.frame.task), plan, *steps, Row(lead, result.output)], self.output_type)
 
-    def _keep(self, root: Frame) -> _Outcome:
+    @contextmanager
+    def _own_outcome(self) -> Iterator[None]:
+        """Gives this call a place for its outcome, which no run beside it writes to. `_keep` fills it in."""
+        shared, own = self._visible, _Latest(_Outcome())
+        _own.set(WeakKeyDictionary({**_own.get({}), self: own}))
+        try:
+            yield
+        finally:
+            self._latest.outcome = shared.outcome = own.outcome
+
+    def _keep(self, root: Frame) -> None:
         outcome = _outcome_of(root)
         # Whoever started this task or thread may be waiting to read it.
         self._latest.outcome = self._visible.outcome = outcome
         _own.set(WeakKeyDictionary({**_own.get({}), self: _Latest(outcome)}))
-        return outcome
 
 
 async def _kept(run: Awaitable[RunResult]) -> RunResult:

@@ -11,7 +11,6 @@ from flowgraph.render.labels import error_lines, fact_lines, failure_lines, stat
 from flowgraph.render.outline import Arm, Inside, Part
 from flowgraph.render.picture import Arrow, ArrowKind, Box, Cluster, Line, Picture, ends
 from flowgraph.render.text import duration, one_line, spending
-from flowgraph.syntax import ast, parse
 
 _MOST_BOXES = 150  # past this, a block is drawn closed unless something in it went wrong
 _MOST_ARMS = 24
@@ -103,7 +102,7 @@ class _Composer:
         if part.kind == "pass" and part.name == "pass" and part.size == 1:
             junction: Box = self._new(Box, "junction", "pass")
             return junction
-        closed = part.head or part.kind == "flow"
+        closed = part.heading or part.kind == "flow"
         lines = [Line(one_line(note, 44)) for note in part.notes] + (fact_lines(part.facts) if part.facts else [])
         shape = _SHAPES.get(part.kind, "block" if closed else "step")
         box: Box = self._new(Box, shape, _title(part) if closed else part.name, lines=lines, many=part.many)
@@ -112,7 +111,7 @@ class _Composer:
     def _block(self, part: Part, inside: Inside) -> Cluster:
         cluster: Cluster = self._new(Cluster, "block", _title(part))
         on_way_back = ("until", "max") if part.kind == "loop" else ()
-        settings = ", ".join(f"{name}={text}" for name, text in _options(part.head).items() if name not in on_way_back)
+        settings = ", ".join(f"{name}={text}" for name, text in part.options.items() if name not in on_way_back)
         cluster.lines = [Line(one_line(text, 48)) for text in (settings, *part.notes) if text]
         if facts := part.facts:
             status = status_of(facts)
@@ -172,7 +171,7 @@ class _Composer:
 
     def _loop(self, part: Part, inside: Inside, arms: list[Arm]) -> _Drawn:
         drawn = self._side_by_side(arms)
-        options = _options(part.head)
+        options = part.options
         until = options.get("until")
         test = self._new(Box, "decision", "?" if until else "↻")
         for box in drawn.last:
@@ -202,7 +201,7 @@ class _Composer:
         members = {name: member.first[0] for name, member in drawn.items()}
         boxes = [box for member in drawn.values() for box in member.boxes]
         if inside.handoffs is None:
-            entry = members.get(_options(part.head).get("entry_point", ""), boxes[0])
+            entry = members.get(part.options.get("entry_point", ""), boxes[0])
             entry.lines.append(Line("starts", "decision"))
             others = [member for member in members.values() if member is not entry]
             if not others:
@@ -224,20 +223,8 @@ class _Composer:
         return _Drawn(boxes, boxes[:1], last or boxes[:1])
 
 
-def _written(head: str) -> ast.Block:
-    """A trace keeps only a block's head, as text."""
-    block = parse(f"{head} {{ pass }}").statements[0] if "(" in head else None
-    return block if isinstance(block, ast.Block) else ast.Block(head)
-
-
-def _options(head: str) -> dict[str, str]:
-    # A model's address may hold credentials.
-    options = {option.name: option.value for option in _written(head).options if "://" not in option.value.text}
-    return {name: word.text for name, word in options.items() if word.quoted or word.text.casefold() != "none"}
-
-
 def _title(part: Part) -> str:
     # A swarm's or a plan's arguments are its members, which are in plain view.
-    arguments = _written(part.head).arguments if part.kind in ("each", "route") else ()
-    title = " ".join([part.kind, *(word.text for word in arguments)])
+    arguments = part.heading["arguments"] if part.heading and part.kind in ("each", "route") else []
+    title = " ".join([part.kind, *arguments])
     return title if part.name == part.kind else f"{part.name}: {title}"

@@ -11,6 +11,7 @@ from flowgraph.agents.agent_step import AgentStep
 from flowgraph.blocks.plan import PlanBlock
 from flowgraph.common.usage import Usage
 from flowgraph.compiler.graph import Body, Node, Step
+from flowgraph.compiler.heading import Heading
 from flowgraph.compiler.schedule import Timing, Wait
 from flowgraph.render.tally import Row
 
@@ -43,7 +44,7 @@ class Facts:
 class Part:
     name: str
     kind: str
-    head: str = ""
+    heading: Heading | None = None  # only a block has one
     notes: list[str] = field(default_factory=list)
     parents: list[Part] = field(default_factory=list)
     # Opened only if it is drawn: flows that hold each other twice over have exponentially many parts.
@@ -52,6 +53,10 @@ class Part:
     many: bool = False  # it runs, or may run, more than once
     size: int = 1  # the written steps that were folded into it
     waits: dict[Part, str] | None = None  # what it waits for once optimized, with a word on how
+
+    @property
+    def options(self) -> dict[str, str]:
+        return self.heading["options"] if self.heading else {}
 
 
 @dataclass
@@ -77,7 +82,12 @@ def outline_of(body: Body, *, waits: bool = False, counts: Counts | None = None,
 
     def part(node: Node) -> Part:
         step = node.step
-        made = Part(node.name, step.kind, step.head, _notes(step))
+        made = Part(
+            node.name,
+            step.kind,
+            node.heading or (Heading(arguments=[], options={}) if step.head else None),
+            _notes(step),
+        )
         if node.step_name not in (None, node.name):
             made.notes.insert(0, f"runs {node.step_name}")
         if isinstance(step, PlanBlock):

@@ -5,11 +5,13 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from flowgraph.compiler.heading import Heading, heading_of
 from flowgraph.durable.places import with_path
 from flowgraph.render.outline import Arm, Facts, Inside, Part
 from flowgraph.render.text import counted, one_line, shown
 from flowgraph.render.timing import critical_path
 from flowgraph.runs.trace import Trace, usages
+from flowgraph.syntax import ast, parse
 
 _MOST_LANES = 3
 _MOST_VARIANTS = 6  # of the plans, or the runs started by code, that one part stands for
@@ -73,9 +75,7 @@ class RunOutline:
                 if flag in step:
                     facts.events[flag] += 1
         inside = partial(self._inside, numbers) if any(number in self._opened for number in numbers) else None
-        return Part(
-            first["name"], first["kind"], first.get("head", ""), inside=inside, facts=facts, many=len(numbers) > 1
-        )
+        return Part(first["name"], first["kind"], _heading(first), inside=inside, facts=facts, many=len(numbers) > 1)
 
     def _place(self, step: dict[str, Any]) -> str:
         frame = self._frames[step["frame"]]
@@ -157,6 +157,14 @@ class RunOutline:
             else counted(len(numbers), "handoff")
             for pair, numbers in taken.items()
         }
+
+
+def _heading(step: dict[str, Any]) -> Heading | None:
+    if "heading" in step or "head" not in step:
+        return step.get("heading")
+    # A trace from a format 1 store has only the text.
+    block = parse(f"{step['head']} {{ pass }}").statements[0] if "(" in step["head"] else None
+    return heading_of(block if isinstance(block, ast.Block) else ast.Block(step["kind"]))
 
 
 def _unused(name: str, kind: str) -> Part:

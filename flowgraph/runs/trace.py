@@ -5,7 +5,8 @@
 
 A frame is one run of a body: `owner` (a step's number), `path`, `status`, and where they apply `title` (the arm),
 `item`, `previous` (a frame's number) and `sources` (the frames that its item came from).
-A step has `name`, `id` (unique in its frame), `kind`, `frame`, `parents` and `status`, and where they apply `head`,
+A step has `name`, `id` (unique in its frame), `kind`, `frame`, `parents` and `status`, and where they apply `head`
+(a block as written, without its bodies), `heading` (its `arguments` and `options`, which a format 1 store lacks),
 `started`, `ended`, `cause` (the step whose end let it start), `usage` (its own), `output`, `error`, `truncated`,
 `replayed`, `log` and `arms` (a block's choices, taken or not, each with its first step). Steps and frames are numbered
 by their place in the lists, which are in written order, a block before its contents.
@@ -79,6 +80,8 @@ def _step(job: Job, numbers: dict[Job | Frame | None, int], zero: float) -> dict
         step["cause"] = numbers[job.cause]
     if node.step.head:
         step["head"] = node.step.head
+    if node.heading:
+        step["heading"] = node.heading
     if len(node.step.arms) > 1 and job.frames:
         step["arms"] = {arm.title or arm.nodes[0].name: _gist(arm) for arm in node.step.arms}
     if status == "completed" and not node.step.exports:

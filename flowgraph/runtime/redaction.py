@@ -67,6 +67,8 @@ class Redaction:
         for name in ("error", "flow", "head"):
             if isinstance(report.get(name), str):
                 cleaned[name] = self.error(report[name])
+        if "heading" in report:
+            cleaned["heading"] = self.settings(report["heading"])
         for name in ("failures", "steps", "log"):
             if name in report:
                 cleaned[name] = list(map(self.report, report[name]))

@@ -66,3 +66,23 @@ def test_it_starts_no_mcp_server_of_an_imported_agent(cli, write):
     write("mine.py", f"from flowgraph import *\nagent = Agent('a', tools=[MCPServer({starts!r})])")
     dry = cli("run", write("w.yaml", "flow: a\nsteps: {a: 'mine:agent'}"), "T", "--dry-run", "--json")
     assert (dry.status, len(dry.json), Path("called").exists()) == (0, 1, False)
+
+
+def test_it_reaches_arms_whose_keys_hold_a_comma_or_are_the_word_else(cli, write):
+    text = """
+        flow: |
+          sort -> route(sort.kind) { "late, again" => late; "else" => odd; else => other }
+        agents:
+          sort: {output: {type: object, properties: {kind: {enum: ["late, again", else, fine]}}}}
+          late:
+          odd:
+          other:
+    """
+    shown = cli("run", write("w.yaml", text), "T", "--dry-run", "--json").json
+    assert [prompt["step"] for prompt in shown] == ["sort", "late", "odd", "other"]
+
+
+def test_a_made_up_plan_uses_the_workers_whatever_their_names_and_descriptions(cli, write):
+    write("w.yaml", "flow: 'plan(lead, \"a: b\", c)'\nagents: {lead: , 'a: b': , c: {description: \"Do:\\n- x: y\"}}")
+    dry = cli("run", "w.yaml", "T", "--dry-run", "--json")
+    assert (dry.status, [prompt["step"] for prompt in dry.json]) == (0, ["lead", "step1", "step2", "lead"])

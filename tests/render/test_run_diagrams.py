@@ -178,3 +178,12 @@ def test_any_flow_and_its_run_can_be_laid_out(case):
     written = {node.name for node in flow.body.walk() if node.step.kind in ("agent", "function")}
     assert written <= set(boxes(flow, waits=True))
     assert {row["step"] for row in result.rows() if row["kind"] in ("agent", "function")} <= set(boxes(result))
+
+
+def test_a_trace_that_has_its_blocks_heads_only_as_text_is_drawn_the_same():
+    text = 'each(task, as=thing, max=9) { loop(max=2, until=none) { a } } -> swarm(a, "b c", entry_point="b c")'
+    result = Flow(text, [Agent(name="a"), Agent(name="b c")]).run(["x"], model=ScriptedModel())
+    steps = [{name: value for name, value in step.items() if name != "heading"} for step in result.trace["steps"]]
+    drawn = TracedRun(result.trace | {"steps": steps}).to_mermaid()
+    assert drawn == result.to_mermaid()
+    assert all(words in drawn for words in ("each task", "2 rounds", "b c"))
