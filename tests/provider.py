@@ -5,7 +5,8 @@
         assert len(server.requests) == 2
 
 Each request takes the next entry of the script, and the last entry repeats. An entry is a text, an `Answer`, a `Fail`,
-a `Raw`, `DROP`, `HANG`, or a function from the `Seen` request to one of those. With no script, it echoes the prompt.
+a `Raw`, an `Endless`, `DROP`, `HANG`, or a function from the `Seen` request to one of those. With no script, it echoes
+the prompt.
 
 For the real server, put `from provider import served_model` in a conftest.py; the fixture's value is a model's name.
 """
@@ -61,6 +62,16 @@ class Raw:
     """Any other protocol's answer: JSON from a dict, an event stream from a list, and text as it is."""
 
     body: dict | list | str
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+
+
+@dataclass
+class Endless:
+    """A body that repeats `data` until the client hangs up."""
+
+    data: bytes
+    pause: float = 0
     status: int = 200
     headers: dict = field(default_factory=dict)
 
@@ -160,6 +171,14 @@ class _Handler(BaseHTTPRequestHandler):
                     self.events(entry.body)
                 case Raw():
                     self.whole(entry.body, entry.status, entry.headers)
+                case Endless():
+                    self.close_connection = True
+                    self.start(
+                        entry.status, {"content-type": "application/json", "connection": "close"} | entry.headers
+                    )
+                    self.wfile.write(entry.data)
+                    while not provider.closing.wait(entry.pause):
+                        self.wfile.write(entry.data)
                 case _:
                     assert entry in (DROP, HANG), f"not a script entry: {entry!r}"
                     while entry is HANG and not provider.closing.is_set():

@@ -14,6 +14,7 @@ from flowgraph.agents.output import complaints
 from flowgraph.agents.tools import FlowTool
 from flowgraph.compiler.compile import compile_step
 from flowgraph.models import Model, RateLimit
+from flowgraph.models.resolve import name_without_address
 from flowgraph.runs.launch import Program
 from flowgraph.runs.result import RunResult
 from flowgraph.runtime.bridge import run_sync
@@ -118,8 +119,7 @@ class Agent(BaseModel):
 
     def __repr_args__(self) -> Sequence[tuple[str, Any]]:
         # Keys hide in `options` and in addresses as well as in `api_key`.
-        model = self.model.partition("@")[0] if isinstance(self.model, str) else self.model and self.model.name
-        return [("name", self.name), ("model", model)]
+        return [("name", self.name), ("model", self.model and name_without_address(self.model))]
 
 
 def _respelled(settings: dict[str, Any]) -> dict[str, Any]:

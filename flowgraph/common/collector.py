@@ -20,7 +20,10 @@ def without_collection() -> Iterator[None]:
 
 @contextmanager
 def loading_a_library() -> Iterator[None]:
-    """What an import makes is there to stay, so it goes straight to the oldest generation, unexamined."""
+    """What an import makes is there to stay, so it goes straight to the oldest generation, unexamined.
+
+    The collector would otherwise add to a new process's time to its first answer, which is mostly these imports.
+    """
     with without_collection():
         yield
         if not gc.get_freeze_count():  # or this would undo the program's own freeze

@@ -13,6 +13,7 @@ from flowgraph.models.local.model import DEFAULT_MODEL, INSTALL_HINT, LocalModel
 
 _TRANSPORTS: dict[str, Callable[[str], Model]] = {"local": LocalModel}  # by the prefix of a name
 _AT_URL = re.compile(r"(.*?)@(\w+://.*)", re.DOTALL)
+_FROM_ADDRESS_ON = re.compile(r"@[^@/]*:.*", re.DOTALL)  # also one that is mistyped, such as NAME@user:key@host
 _SETTINGS = ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_API_BASE", "FLOWGRAPH_FAST_PATH")
 
 
@@ -29,6 +30,16 @@ def resolve_model(model: str | Model | None, *, base_url: str | None = None, api
     if not isinstance(model, str):
         raise ModelError(f"a model is a name or a flowgraph.models.Model, not {type(model).__name__}")
     return _resolve(model, base_url, api_key, *map(os.environ.get, _SETTINGS))
+
+
+def name_without_address(model: str | Model) -> str:
+    """A model's name as it may be shown. An address may hold credentials, so `NAME@URL` is shown as `NAME`.
+
+    An `@` that no address follows is a part of the name, as in `vertex_ai/claude-sonnet-4-5@20250929`.
+    """
+    name = model if isinstance(model, str) else model.name
+    name = _FROM_ADDRESS_ON.sub("", name)
+    return "" if "://" in name else name  # an address with no name before it
 
 
 def says_where_it_runs(model: str | Model) -> bool:

@@ -13,6 +13,7 @@ from flowgraph.common.usage import Usage
 from flowgraph.compiler.graph import Body, Node, Step
 from flowgraph.compiler.heading import Heading
 from flowgraph.compiler.schedule import Timing, Wait
+from flowgraph.models.resolve import name_without_address
 from flowgraph.render.tally import Row
 
 
@@ -125,10 +126,8 @@ def _waits(node: Node, timing: Timing) -> dict[Node, str]:
 def _notes(step: Step) -> list[str]:
     if not isinstance(step, AgentStep):
         return [step.kind] if step.kind in ("agent", "function", "approval") else []
-    model = getattr(step.agent.model, "name", step.agent.model)
-    # A model's address may hold credentials.
-    name = model.partition("@http")[0] if isinstance(model, str) else ""
-    models = [name] if name and "://" not in name else []
+    name = step.agent.model and name_without_address(step.agent.model)
+    models = [name] if name else []
     tools = [tool.name for tool in step.tools.values()]
     return [" · ".join([step.kind, *models]), *[f"tools: {', '.join(tools)}"] * bool(tools)]
 

@@ -8,7 +8,9 @@ blocks its loop holds up no other thread's run. Every loop but the first ends on
 from __future__ import annotations
 
 import asyncio
+import inspect
 import threading
+from traceback import walk_tb
 
 from flowgraph.common.forks import after_fork
 from flowgraph.common.open_files import open_file_limit
@@ -35,14 +37,31 @@ class LoopThread:
         self.loop.call_soon_threadsafe(stop_on_loop)
 
     def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self.loop):
-            while not self._stopped:
-                try:
-                    self.loop.run_forever()
-                except (SystemExit, KeyboardInterrupt) as error:
-                    # asyncio lets these two out of the loop, where it would report any other exception and go on.
-                    message = "A task or a callback tried to exit. Its event loop carries on."
-                    self.loop.call_exception_handler({"message": message, "exception": error})
+        while not self._stopped:
+            self._run_for_a_while()
+        self._stopped = False
+        winding_up = self.loop.create_task(self._wind_up())
+        winding_up.add_done_callback(lambda _: self.stop())
+        while not self._stopped:
+            self._run_for_a_while()
+        self.loop.close()
+
+    def _run_for_a_while(self) -> None:
+        try:
+            self.loop.run_forever()
+        except (SystemExit, KeyboardInterrupt) as error:
+            # asyncio lets these two out of the loop. A task also keeps its exception for whoever awaits it, but a
+            # callback's would be lost, so it is reported as any other exception of a callback is.
+            if not any(frame.f_code.co_flags & inspect.CO_COROUTINE for frame, _ in walk_tb(error.__traceback__)):
+                self.loop.call_exception_handler({"message": "A callback tried to exit.", "exception": error})
+
+    async def _wind_up(self) -> None:
+        # Not `asyncio.Runner`, which starts a thread as it closes. Python 3.12 refuses that at exit.
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.loop.shutdown_asyncgens()
 
 
 class PooledLoop(LoopThread):

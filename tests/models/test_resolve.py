@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from flowgraph import Agent
 from flowgraph.models import ModelError, resolve_model
 from model_calls import call, run_program
 from provider import Provider
@@ -103,3 +104,19 @@ def test_listed_models_are_priced(name):
 @pytest.mark.parametrize("name", ["llama@http://127.0.0.1:1/v1", "openai/gpt-next", "mode", "groq/gpt-4o"])
 def test_other_models_are_not(name):
     assert not resolve_model(name).priced
+
+
+@pytest.mark.parametrize(
+    ("model", "shown"),
+    [
+        ("gpt-5.4", "gpt-5.4"),
+        ("llama3:8b@https://me:secret@example.invalid/v1?key=secret", "llama3:8b"),
+        ("m@HTTP://me:secret@example.invalid", "m"),
+        ("m@me:secret@example.invalid", "m"),
+        ("https://me:secret@example.invalid/v1", ""),
+        ("vertex_ai/claude-sonnet-4-5@20250929", "vertex_ai/claude-sonnet-4-5@20250929"),
+        ("@cf/meta/llama@http://example.invalid/v1", "@cf/meta/llama"),
+    ],
+)
+def test_a_name_is_shown_without_its_address(model, shown):
+    assert repr(Agent(name="a", model=model)) == f"Agent(name='a', model={shown!r})"

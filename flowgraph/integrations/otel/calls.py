@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.models import Message, Model, Reply, Request
+from flowgraph.models.resolve import name_without_address
 from flowgraph.values.text import to_json, to_text
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ async def traced_tool_call(spans: Spans, name: str, call_id: str, arguments: Any
 def _provider_and_name(model: Model) -> tuple[str, str]:
     from flowgraph.models.catalog import is_provider, listing_of
 
-    name = model.name.partition("@http")[0]  # an address may hold credentials
+    name = name_without_address(model)
     prefix, _, bare = name.partition("/")
     if bare and (prefix == "local" or is_provider(prefix)):
         return _PROVIDERS.get(prefix, prefix), bare

@@ -143,7 +143,6 @@ async def _wind_up() -> None:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
     await _litellm.close_litellm_async_clients()
-    await asyncio.get_running_loop().shutdown_asyncgens()
 
 
 def _forget_parents_loop() -> None:
