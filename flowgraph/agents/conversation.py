@@ -50,6 +50,7 @@ class Conversation:
         self.tool_calls = ToolCalls(job, tools)
         self.said: list[str] = []
         self._messages = self._opening(prompt, model)
+        self._layout = prompt.layout(self._messages[-1]["content"])
 
     def _opening(self, prompt: Prompt, model: Model) -> list[Message]:
         job, system = self._job, self._agent.system_prompt
@@ -114,4 +115,5 @@ class Conversation:
             agent=agent.name,
             step=job.node.name,
             path=job.frame.path,
+            layout=self._layout,
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 from flowgraph.agents.template import Template
 from flowgraph.common.errors import StepError
+from flowgraph.models.base import PromptLayout, PromptSection
 from flowgraph.steps.ancestry import Section
 from flowgraph.values.file import File
 from flowgraph.values.shown import Part, shown
@@ -56,7 +57,14 @@ class Prompt:
                     else shown(self._values[piece.reference], f"{{{piece.reference}}}")
                 )
             parts += ["\n\n"] * bool(self.sections)
-        return [*parts, *_tagged(self.sections)]
+        return [*parts, *self._tagged()]
+
+    def layout(self, content: Any) -> PromptLayout | None:
+        """What `content` was written from, if it is tagged sections and nothing else."""
+        if self._template or not self.sections or self._is_bare:
+            return None
+        pairs = zip(self.sections, self._insides, strict=True)
+        return PromptLayout(content, [PromptSection(section.kind, section.name, inside) for section, inside in pairs])
 
     @property
     def text(self) -> str:
@@ -84,18 +92,29 @@ class Prompt:
             return str(content[0]["text"])
         return [*content, *(image.part for image in images)]
 
+    @cached_property
+    def _insides(self) -> list[list[Part]]:
+        return [
+            list(_messages(value)) if kind == "conversation" else _inside(kind, name, value)
+            for kind, name, value, _ in self.sections
+        ]
 
-def _tagged(sections: Sequence[Section]) -> list[Part]:
-    """Each section between tags that name it. A lone task or input goes as it is."""
-    parts: list[Part] = []
-    for kind, name, value, number in sections:
-        inside = list(_messages(value)) if kind == "conversation" else _inside(kind, name, value)
-        if len(sections) == 1 and kind in ("task", "input") and any(isinstance(p, File) or p.strip() for p in inside):
-            return inside
-        named = "" if name == kind else f" {'name' if kind == 'item' else 'of'}={to_json(name)}"
-        opening = f"<{kind}{named}" + ("" if number is None else f' round="{number}"') + ">\n"
-        parts += ["\n\n" + opening if parts else opening, *inside, f"\n</{kind}>"]
-    return parts
+    @property
+    def _is_bare(self) -> bool:
+        """A lone task or input goes as it is, without tags."""
+        is_lone = len(self.sections) == 1 and self.sections[0].kind in ("task", "input")
+        return is_lone and any(isinstance(part, File) or part.strip() for part in self._insides[0])
+
+    def _tagged(self) -> list[Part]:
+        """Each section between tags that name it."""
+        if self._is_bare:
+            return self._insides[0]
+        parts: list[Part] = []
+        for (kind, name, _, number), inside in zip(self.sections, self._insides, strict=True):
+            named = "" if name == kind else f" {'name' if kind == 'item' else 'of'}={to_json(name)}"
+            opening = f"<{kind}{named}" + ("" if number is None else f' round="{number}"') + ">\n"
+            parts += ["\n\n" + opening if parts else opening, *inside, f"\n</{kind}>"]
+        return parts
 
 
 def _messages(history: Sequence[Mapping[str, Any]]) -> Iterator[Part]:

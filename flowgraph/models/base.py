@@ -29,6 +29,21 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptSection:
+    kind: str  # such as task, output or item
+    name: str  # the same as `kind`, unless it is of a step or a named item
+    pieces: Sequence[object]  # its text, and any files
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLayout:
+    """The sections that a user message's `content` was written from, for a model that sets them out its own way."""
+
+    content: Any
+    sections: Sequence[PromptSection]
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One model call. Messages are in OpenAI's chat format; `schema` is the JSON Schema that the answer must fit."""
 
@@ -41,6 +56,7 @@ class Request:
     agent: str = ""
     step: str = ""
     path: tuple[int, ...] = ()
+    layout: PromptLayout | None = field(default=None, repr=False, compare=False)
 
     @property
     def prompt(self) -> str:

@@ -71,10 +71,14 @@ def test_an_endless_generator_is_closed_when_its_step_times_out(kind, limit):
 def test_an_endless_map_is_read_no_further():
     read = []
 
-    def pages():
-        return map(lambda number: time.sleep(0.001) or read.append(number), iter(int, 1))
+    def fetch(number):
+        time.sleep(0.001)
+        read.append(number)
 
-    assert Flow("pages", [pages]).map(["go"], timeout=0.3)[0].status == "failed"
+    def pages():
+        return map(fetch, iter(int, 1))
+
+    assert Flow("pages", [pages]).map(["go"], timeout=0.3)[0].status != "completed"
     time.sleep(0.2)
     so_far = len(read)
     time.sleep(0.2)

@@ -1,18 +1,14 @@
 """A request as plain turns of text, which every chat template takes, whether it knows of tools or not."""
 
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from flowgraph.models.base import Message, ModelError, Request, ToolSpec
+from flowgraph.models.base import Message, ModelError, PromptSection, Request, ToolSpec
 from flowgraph.models.http.request_body import schema_instruction, tool_entry, with_instruction
 
 CALLS_OPEN, CALLS_CLOSE = "<tool_call>", "</tool_call>"
-_KINDS = "task|conversation|output|item|turn|team|memory|agents|missing|instructions"
-_TAG = rf'<(?P<kind>{_KINDS})(?: \w+="(?P<name>.*?)".*)?>\n'
-_FIRST_TAG, _NEXT_TAG, _LAST_TAG = map(re.compile, (rf"\A{_TAG}", rf"\n</\w+>\n\n{_TAG}", r"\n</\w+>\Z"))
 
 
 def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
@@ -20,8 +16,11 @@ def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
     called: dict[str, str] = {}
     for message in request.messages:
         role, text = message["role"], _text_of(message)
-        if role == "user":
-            text = _with_headings(text, turns[0]["content"] if turns and turns[0]["role"] == "system" else "")
+        # A model that wraps this one may have rewritten the message, and then the layout no longer describes it.
+        if role == "user" and request.layout and message["content"] == request.layout.content:
+            text = _with_headings(
+                request.layout.sections, turns[0]["content"] if turns and turns[0]["role"] == "system" else ""
+            )
         if role == "tool":
             role, text = "user", f"{called.get(message['tool_call_id'], 'The tool')} returned: {text}"
         calls = message.get("tool_calls") or ()
@@ -43,16 +42,15 @@ def plain_turns(request: Request, tools: Sequence[ToolSpec]) -> list[Message]:
     return turns
 
 
-def _with_headings(prompt: str, job: str) -> str:
+def _with_headings(sections: Sequence[PromptSection], job: str) -> str:
     """Shown tagged sections, a small model writes one more. Headings, and its job at the end, get an answer."""
-    if not (_FIRST_TAG.match(prompt) and _LAST_TAG.search(prompt)):
-        return prompt
-
-    def heading(tag: re.Match[str]) -> str:
-        return f"\n\n{tag['kind'].capitalize()}{' of ' + tag['name'] if tag['name'] else ''}:\n"
-
-    text = _NEXT_TAG.sub(heading, _FIRST_TAG.sub(heading, _LAST_TAG.sub("", prompt))).lstrip()
-    return text if prompt.endswith("</instructions>") else f"{text}\n\nYour turn. {job or 'Do the task.'}"
+    blocks = []
+    for section in sections:
+        heading = section.kind.capitalize() + ("" if section.name == section.kind else f" of {section.name}")
+        blocks.append(f"{heading}:\n" + "".join(map(str, section.pieces)))
+    if sections[-1].kind != "instructions":
+        blocks.append(f"Your turn. {job or 'Do the task.'}")
+    return "\n\n".join(blocks)
 
 
 def without_system_turn(turns: list[Message]) -> list[Message]:
