@@ -38,7 +38,7 @@ def listing_of(name: str) -> Listing:
 
 
 def _find(table: bytes, name: str) -> Listing:
-    # Parsing all 5 MB for one row would add a noticeable part to a short program's time.
+    # Parsing all 5 MB for one row takes several times as long, which delays a new process's first answer.
     found = re.search(re.escape(json.dumps(name).encode()) + rb"\s*:\s*(?=\{)", table)
     if not found:
         return {}

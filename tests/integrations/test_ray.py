@@ -265,6 +265,12 @@ def test_a_function_that_names_an_agent_is_not_kept_in_the_driver_unasked(cluste
     assert agent.model.requests == []
 
 
+def test_a_workflow_file_keeps_a_function_in_the_driver(cluster, write):
+    write("places.py", "import os\ndef where(): return os.getpid()")
+    file = write("flow.yaml", "flow: where\nsteps: {where: {use: 'places:where', driver: true}}")
+    assert Flow.load(file).run(executor="ray").output == os.getpid()
+
+
 def test_an_agent_made_on_a_worker_ends_the_run(cluster):
     def ask():
         return Agent(name="inner", model=ScriptedModel("hi")).run("go")

@@ -3,10 +3,12 @@
 import asyncio
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from flowgraph import Agent, Flow
 from flowgraph.models import ModelError, ToolSpec, resolve_model, schema_errors
 from model_calls import VERDICT, WEATHER, Caller, acall, call, run_program
 from provider import SMALL_MODEL
@@ -137,6 +139,13 @@ def test_a_folder_is_a_model_and_a_broken_one_an_error(tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(ModelError, match=tmp_path.name):
         call(f"local/{tmp_path}")
+
+
+def test_threads_with_loops_of_their_own_share_the_embedded_model():
+    flow = Flow("a", [Agent(name="a", model=LOCAL, max_tokens=3, temperature=0)])
+    with ThreadPoolExecutor(3) as threads:
+        outputs = list(threads.map(lambda _: flow.run("Say hello.").output, range(3)))
+    assert outputs[0] and len(set(outputs)) == 1
 
 
 def test_a_cached_model_is_quiet_and_offline_stops_when_cancelled_and_lets_the_process_exit():

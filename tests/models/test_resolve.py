@@ -1,9 +1,13 @@
+import json
+import random
 import re
+from importlib.metadata import distribution
 
 import pytest
 
 from flowgraph import Agent
 from flowgraph.models import ModelError, resolve_model
+from flowgraph.models.catalog import listing_of
 from model_calls import call, run_program
 from provider import Provider
 
@@ -120,3 +124,11 @@ def test_other_models_are_not(name):
 )
 def test_a_name_is_shown_without_its_address(model, shown):
     assert repr(Agent(name="a", model=model)) == f"Agent(name='a', model={shown!r})"
+
+
+def test_searching_the_table_finds_what_parsing_it_does():
+    file = distribution("litellm").locate_file("litellm/model_prices_and_context_window_backup.json")
+    table = json.loads(file.read_bytes())
+    plain = [name for name, row in table.items() if "litellm_provider" in row and "alias_of" not in row]
+    for name in random.Random(1).sample([name for name in plain if "ft:" not in name], 100):
+        assert listing_of(name) == table[name]
