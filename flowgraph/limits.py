@@ -14,6 +14,7 @@ nodes = _limit("NODES", 1_000_000)
 edges = _limit("EDGES", 2_000_000)
 reply_bytes = _limit("REPLY_BYTES", 64 * 1024 * 1024)
 reply_seconds = _limit("REPLY_SECONDS", 2 * 60 * 60)
+repeated_tokens = _limit("REPEATED_TOKENS", 200_000)
 
 
 def past(name: str, what: str) -> str:

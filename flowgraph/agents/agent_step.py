@@ -29,6 +29,7 @@ class AgentStep(Prompted):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent.prompt, agent.context)
         self.agent = agent
+        self.system_prompt = agent.system_prompt
         self.description = agent.description
         self.output = None if agent.output in (None, str) else Output(agent.output)
         self.tools = by_wire_name(as_tool(thing) for thing in agent.tools if not isinstance(thing, ToolSource))

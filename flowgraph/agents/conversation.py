@@ -53,7 +53,7 @@ class Conversation:
         self._layout = prompt.layout(self._messages[-1]["content"])
 
     def _opening(self, prompt: Prompt, model: Model) -> list[Message]:
-        job, system = self._job, self._agent.system_prompt
+        job, system = self._job, self._agent.as_step().system(self._job)
         shared = job.run.texts
         texts = [shared.setdefault(text, text) for text in map(str, prompt.parts)]
         job.note("prompt", model=model.name, system=system, user=texts)

@@ -1,29 +1,31 @@
 """What a step that takes a prompt is shown: its own agents and other frameworks' alike."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
 from flowgraph.agents.prompt import Prompt
-from flowgraph.agents.template import Template
+from flowgraph.agents.template import Template, fields_named, system_text, task_and_items
 from flowgraph.agents.view import visible
 from flowgraph.compiler.graph import Node, Step
-from flowgraph.compiler.scope import Scope
+from flowgraph.compiler.scope import HOW_TO_WRITE_FIELDS, Scope
 from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import One, read, value_of
 from flowgraph.steps.ancestry import Section
-from flowgraph.syntax.names import canonical
+from flowgraph.syntax.errors import Mention
+from flowgraph.syntax.fields import canonical_reference
 
 
 class Prompted(Step):
     kind = "agent"
+    system_prompt = ""
     task: One | None = None  # seen in place of the run's task
     notes: Callable[[Job], Sequence[Section]] | None = None  # more to see, whatever its context
 
     def __init__(self, prompt: str | None = None, context: Literal["input"] | Sequence[str] | None = None) -> None:
-        self.template = None if prompt is None else Template(prompt)
-        self.context = context if context is None or context == "input" else [canonical(text) for text in context]
+        self.template = prompt  # as the user wrote it
+        self.context = context if context is None or context == "input" else [*map(canonical_reference, context)]
 
     def varied(self, **changes: Any) -> Self:
         varied = copy.copy(self)
@@ -31,18 +33,20 @@ class Prompted(Step):
         return varied
 
     @property
-    def template_text(self) -> str | None:
-        """The template as the user wrote it."""
-        return self.template.text if self.template else None
-
-    @property
     def weight(self) -> float:
         return 1.0
 
     def bind(self, scope: Scope) -> None:
+        name = scope.node.name
+        self.check_system_prompt(scope, name, {*task_and_items(scope.node)})
         if self.template is not None:
-            for text in self.template.references:
-                scope.resolve_in("prompt", text)
+            scope.node.template = Template(self.template, scope.has_name)
+            for text, is_readable in scope.node.template.placeholders:
+                if is_readable:
+                    scope.resolve_in("prompt", text)
+                else:
+                    message = f"The prompt of '{name}' uses '{text}', but {HOW_TO_WRITE_FIELDS}. {_as_text(text)}"
+                    scope.error(message, mention=Mention(name, "prompt", text))
         elif self.context == "input":
             scope.read_input()
         elif self.context is not None:
@@ -50,6 +54,25 @@ class Prompted(Step):
                 scope.resolve_in("context", text)
         else:
             scope.read_all()
+
+    def check_system_prompt(self, scope: Scope, name: str, names: Collection[str]) -> None:
+        """`names` are those of the task and the items where the step will run."""
+        for text in fields_named(self.system_prompt, names):
+            scope.error(
+                f"The system_prompt of '{name}' uses '{text}', but a system prompt is not filled in. "
+                f"Put that sentence in prompt=, which is. {_as_text(text)}",
+                mention=Mention(name, "system_prompt", text),
+            )
+
+    def system(self, job: Job) -> str:
+        """The system prompt as it is sent."""
+        if "{{" not in self.system_prompt:
+            return self.system_prompt
+        names = {"item", *task_and_items(job.node)}
+        while job.frame.owner:  # a plan's lead is asked in a flow of its own, inside the fan-outs around the plan
+            job = job.frame.owner
+            names.update(task_and_items(job.node))
+        return system_text(self.system_prompt, frozenset(names))
 
     def sees(self, node: Node) -> str | None:
         if self.template is not None:
@@ -67,7 +90,8 @@ class Prompted(Step):
             # A fan-out's item stays last, so that the prompts of its items share a prefix for providers to cache.
             cut = len(sections) - (bool(sections) and sections[-1].kind == "item")
             return Prompt([*sections[:cut], *notes, *sections[cut:]])
-        return Prompt(notes, self.template, {text: self._read(job, text) for text in self.template.references})
+        template: Template = job.node.template
+        return Prompt(notes, template, {text: self._read(job, text) for text, _ in template.placeholders})
 
     def _reads_task(self, node: Node) -> bool:
         if self.context == "input":
@@ -92,3 +116,7 @@ class Prompted(Step):
         if self.task and reference.kind == "task":
             return value_of(self.task, {}, replace(reference, declared=False))
         return read(reference, job.frame)
+
+
+def _as_text(reference: str) -> str:
+    return f"To send the braces as text, double them: {{{{{reference}}}}}."

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from flowgraph import limits
@@ -12,6 +12,7 @@ from flowgraph.common.collector import without_collection
 from flowgraph.common.errors import LimitError, StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
+from flowgraph.compiler.lists import Holder, read_to_make
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.schemas import Shape
 from flowgraph.compiler.scope import Scope
@@ -38,6 +39,7 @@ class Each(Block):
 
     def __init__(self, written: ast.Block, lowering: Lowering, node: Node) -> None:
         form = Form(written, lowering, node, "each(lister.files) { read }")
+        self._node = node
         self._over = over = form.argument("list or number")
         is_number = over and not over.quoted and over.text.isascii() and over.text.isdigit() and len(over.text) < 19
         self._count = int(over.text) if over and is_number else None
@@ -63,6 +65,10 @@ class Each(Block):
     def schema(self) -> Schema | None:
         return {"type": "array", "items": self.arms[0].schema}
 
+    @cached_property
+    def read_to_make(self) -> frozenset[Holder]:
+        return read_to_make(self.source, self._node) if self.source else frozenset()
+
     def _too_many(self, count: int) -> str:
         return f"There are {count:,} items, which is past max={self._most}. Raise it with each(..., max={count})."
 
@@ -73,8 +79,8 @@ class Each(Block):
             self.source, item = resolved.reference, resolved.shape
             fields, fan_outs = self.source.fields, len(resolved.fan_outs)
             self.through = resolved.fan_outs if fields else resolved.fan_outs[: 1 + self._flatten]
-            self.taken_from = resolved.giver if len(self.through) == fan_outs else None
             lists = 1 if fields and fan_outs else 1 + self._flatten - fan_outs
+            self.takes_whole_outputs = lists <= 0
             for depth in range(lists):
                 if not item.allows("array", *["integer"] * (not (depth or fan_outs or fields))):
                     what = f"'{over.text}' gives" if depth == 0 else f"the items of '{over.text}' are"
@@ -147,7 +153,7 @@ class Each(Block):
         """All the items at once, or as they leave the `each` before this one if the optimizer started it early."""
         start = Item(None, origins_of(job.frame), ())
         if self.source is None:
-            yield list(self._elements(range(self._count or 0), None, start, job, 1))
+            yield list(self._elements(range(self._count or 0), start, job, 1))
             return
         found = find(self.source, job.frame)
         levels = 1 if self.source.fields and isinstance(found, Many) else 1 + self._flatten
@@ -184,7 +190,7 @@ class Each(Block):
                 if value > self._most:
                     raise StepError(self._too_many(value))
                 value = range(value)
-            yield from self._elements(value, giver, so_far, job, levels)
+            yield from self._elements(value, so_far, job, levels)
 
     def _items_of(self, many: Many, frame: Frame, levels: int, so_far: Item, job: Job) -> Iterator[_Lot]:
         assert self.source and frame.item
@@ -192,7 +198,7 @@ class Each(Block):
         through = Item(None, origins, so_far.position + frame.item.position, sources=(*so_far.sources, frame))
         return self._items(many.of(frame, origins), levels if self.source.fields else levels - 1, through, job)
 
-    def _elements(self, values: Any, giver: Job | None, so_far: Item, job: Job, levels: int) -> Iterator[_Lot]:
+    def _elements(self, values: Any, so_far: Item, job: Job, levels: int) -> Iterator[_Lot]:
         if not isinstance(values, list | tuple | range):
             holds = "holds" if so_far.rows else "is"
             # Showing an iterator would use it up, and make it look like the list that it is not.
@@ -202,7 +208,7 @@ class Each(Block):
                 else brief(values)
             )
             raise StepError(f"each needs a list, but '{self._over and self._over.text}' {holds} {shown}.")
-        rows = Rows(values, giver)
+        rows = Rows(values)
         items = (
             Item(value, so_far.origins, (*so_far.position, index), (*so_far.rows, (rows, index)), None, so_far.sources)
             for index, value in enumerate(values)
@@ -212,7 +218,7 @@ class Each(Block):
             return
         for item in items:
             if item.value is not None:
-                yield from self._elements(item.value, None, item, job, levels - 1)
+                yield from self._elements(item.value, item, job, levels - 1)
 
 
 def _tag(frame: Frame) -> str:

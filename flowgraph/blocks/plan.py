@@ -11,7 +11,7 @@ from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompt import Prompt
 from flowgraph.blocks.form import Form
-from flowgraph.blocks.plan_compiler import Team, compile_plan
+from flowgraph.blocks.plan_compiler import NAMES_IN_A_PLAN, Team, compile_plan
 from flowgraph.blocks.plan_data import Plan
 from flowgraph.blocks.plan_prompts import GUIDELINES, answering_prompt, planning_prompt
 from flowgraph.compiler.bounds import Bounds
@@ -133,6 +133,9 @@ class PlanBlock(Step):
 
     def bind(self, scope: Scope) -> None:
         self.lead.bind(scope)
+        for name, worker in self.team.workers.items():
+            if isinstance(worker, AgentStep):
+                worker.check_system_prompt(scope, name, NAMES_IN_A_PLAN)
 
     def sees(self, node: Node) -> str | None:
         return self.lead.sees(node)

@@ -8,6 +8,7 @@ from typing import Any
 
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
+from flowgraph.agents.template import as_literal
 from flowgraph.blocks.each import Each
 from flowgraph.blocks.plan_data import Plan, PlanStep
 from flowgraph.common.errors import StepError
@@ -24,6 +25,7 @@ from flowgraph.syntax import FlowError, ast
 from flowgraph.syntax.names import canonical, is_plain
 
 DEFAULT_MAX_AGENTS = 1000
+NAMES_IN_A_PLAN = ("task", "item")
 _MISSING = object()
 _RESERVED = ("task", "item", "pass")
 
@@ -71,7 +73,9 @@ def compile_plan(plan: Plan, team: Team, task: Any) -> tuple[Body, ast.Body]:
     agents = dict(team.workers)
     for inline in plan.inline_agents if team.inline else ():
         if team.inline and inline.name.strip():
-            agents[canonical(inline.name)] = team.inline.replace(**inline.model_dump()).as_step()
+            # Braces in a lead's system prompt are text, and are not worth another try at the plan.
+            settings = inline.model_dump() | {"system_prompt": as_literal(inline.system_prompt, NAMES_IN_A_PLAN)}
+            agents[canonical(inline.name)] = team.inline.replace(**settings).as_step()
     steps = {canonical(step.id): _worker(step, agents, team, faults) for step in plan.steps}
     faults += _not_lists(plan, steps, task)
     fanned = {canonical(step.id) for step in plan.steps if step.for_each}

@@ -6,7 +6,7 @@ from typing import Any
 from flowgraph.blocks.form import Block, Form
 from flowgraph.common.errors import StepError
 from flowgraph.compiler.bounds import Bounds
-from flowgraph.compiler.explain.sights import listed
+from flowgraph.compiler.explain.what_agents_see import listed
 from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.scope import Scope

@@ -35,13 +35,23 @@ class Step:
     shown = True  # agents see its output
     source: Reference | None = None  # the list that it fans out over
     through: Sequence[Node] = ()  # the fan-outs whose items its own are taken from, outermost first
-    taken_from: Node | None = None  # the step whose output its items are, or are in
+    takes_whole_outputs = False  # each of its items is an output from an earlier fan-out, and not an entry of one
     needs_whole_source = False
 
     @property
     def schema(self) -> Schema | None:
         """The JSON Schema of its output, if that is known."""
         return None
+
+    @property
+    def input_schema(self) -> Schema | None:
+        """The JSON Schema of the input that it expects, if it says."""
+        return None
+
+    @property
+    def read_to_make(self) -> frozenset[Node | Body | Literal["task"]]:
+        """For a fan-out, the values that functions read to make its list."""
+        return frozenset()
 
     @property
     def bodies(self) -> Sequence[Body]:
@@ -133,6 +143,7 @@ class Node:
     references: dict[str, Reference] = field(default_factory=dict, repr=False)
     # The nodes of the same body that it or its arms read; true where they read only an item's own output.
     reads: dict[Node, bool] = field(default_factory=dict, repr=False)
+    template: Any = field(default=None, repr=False)  # its step's prompt, as it reads with the names in scope here
     reads_input: bool = False
     reads_all: bool = False
     is_read: bool = False

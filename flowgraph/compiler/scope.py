@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,8 +13,10 @@ from flowgraph.compiler.schemas import Shape
 from flowgraph.syntax import Problems, nearest
 from flowgraph.syntax.ast import Position
 from flowgraph.syntax.errors import Mention
+from flowgraph.syntax.fields import fields_in, is_index, names_at_start
 
 _SHORT_WALK = 2
+HOW_TO_WRITE_FIELDS = 'only fields can follow a name, written as .field, [0] or ["any text"]'
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +24,6 @@ class Resolved:
     reference: Reference
     shape: Shape  # of one value
     fan_outs: tuple[Node, ...] = ()  # the `each` blocks that turn that value into a list, outermost first
-    giver: Node | None = None  # the step that gives it, if only one can
 
     @property
     def seen_shape(self) -> Shape:
@@ -149,6 +151,11 @@ class Scope:
         name = self.node.name
         return self.resolve(text, f"The {setting} of '{name}'", mention=Mention(name, setting, text))
 
+    def has_name(self, name: str) -> bool:
+        """Whether `name` is the task, an item, or a step of this body or of one around it, even a later step."""
+        bodies = (scope.names.body for scope in self._outward())
+        return name == "task" or any(name == body.item_name or name in body.exports for body in bodies)
+
     def resolve(
         self, text: str, what: str, position: Position | None = None, mention: Mention | None = None
     ) -> Resolved | None:
@@ -158,9 +165,18 @@ class Scope:
             self._report_unknown(text, what, position, mention)
             return None
         found = self._note_read(reference)
+        if found.fan_outs and re.match(r"\[\s*-?\d", text.removeprefix(reference.name)):
+            self.error(
+                f"{what} uses '{text}', but '{reference.name}' has an output for every item, and fields are read from "
+                "each of those. To pick one output, use a function.",
+                position,
+                mention=mention,
+            )
+            return None
         shape, declared = found.shape, bool(reference.fields)
         for depth, name in enumerate(reference.fields):
-            known = None if name.isdecimal() and shape.allows("array") else shape.fields
+            is_entry = is_index(name) and shape.allows("array")
+            known = None if is_entry else shape.fields
             if known is not None and name not in known:
                 holder = ".".join((reference.name, *reference.fields[:depth]))
                 has = f"Its fields are {', '.join(known)}." if known else f"It gives {shape}."
@@ -169,9 +185,9 @@ class Scope:
                 self.error(message, position, nearest(name, known), mention)
                 return None
             declared = declared and known is not None
-            shape = shape.field(name)
+            shape = shape.item() if is_entry else shape.field(name)
         reference = self.node.references[text] = replace(reference, declared=declared)
-        return Resolved(reference, shape, found.fan_outs, found.giver)
+        return Resolved(reference, shape, found.fan_outs)
 
     def _outward(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -180,9 +196,9 @@ class Scope:
             scope = scope.names.outer
 
     def _lookup(self, text: str) -> Reference | None:
-        parts = text.split(".")
-        for length in range(min(len(parts), 64), 0, -1):
-            if reference := self._find(text, ".".join(parts[:length]), tuple(parts[length:]), 0):
+        for name, rest in names_at_start(text):
+            fields = fields_in(rest)
+            if fields is not None and (reference := self._find(text, name, tuple(field.name for field in fields), 0)):
                 return reference
         return None
 
@@ -225,21 +241,20 @@ class Scope:
         node.is_read = True
         if not (reference.fields or self.node.step.arms):
             # A function's schema is slow to derive, and nothing here would check it.
-            return Resolved(reference, Shape(), tuple(fan_outs), node)
+            return Resolved(reference, Shape(), tuple(fan_outs))
         if not node.step.fans_out:
-            return Resolved(reference, Shape.of(node.step.schema), tuple(fan_outs), node)
-        body = node.step.arms[0]
-        return Resolved(
-            reference, Shape.of(body.schema), tuple(fan_outs), body.sinks[0] if len(body.sinks) == 1 else None
-        )
+            return Resolved(reference, Shape.of(node.step.schema), tuple(fan_outs))
+        return Resolved(reference, Shape.of(node.step.arms[0].schema), tuple(fan_outs))
 
     def _report_unknown(self, text: str, what: str, position: Position | None, mention: Mention | None) -> None:
         visible = ["task"]
         for scope in self._outward():
             visible += [name for ancestor in scope.node.ancestors() for name in names_in(ancestor)]
             visible += filter(None, [scope.names.body.item_name])
-        name = text.split(".")[0]
-        if any(name in scope.names.body.exports for scope in self._outward()):
+        name, rest = next((cut for cut in names_at_start(text) if self.has_name(cut[0])), (text.split(".")[0], ""))
+        if fields_in(rest) is None:
+            self.error(f"{what} uses '{text}', but {HOW_TO_WRITE_FIELDS}.", position, mention=mention)
+        elif self.has_name(name):
             self.error(f"{what} uses '{text}', but '{name}' does not run before it.", position, mention=mention)
         else:
             in_scope = ", ".join(list(dict.fromkeys(visible))[:12])

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from flowgraph.agents.lineage import Lineage
 from flowgraph.values.digests import digest
 
 if TYPE_CHECKING:
@@ -17,11 +16,11 @@ if TYPE_CHECKING:
 
 
 class Rows:
-    """A list that a fan-out runs over, and the step that gave it."""
+    """A list that a fan-out runs over."""
 
-    def __init__(self, values: Sequence[Any], giver: Job | None) -> None:
+    def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
-        self._giver = giver
+        self.counted: set[Hashable] = set()  # the steps whose calls for all these rows `agents/repeats.py` has counted
 
     @cached_property
     def tags(self) -> list[str]:
@@ -33,10 +32,6 @@ class Rows:
             seen[key] += 1
             tags.append(f"{key.hex()}.{seen[key]}")
         return tags
-
-    @cached_property
-    def lineage(self) -> Lineage:
-        return Lineage(self.values, self._giver)
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowgraph.common.errors import StepError
 from flowgraph.compiler.graph import Reference
+from flowgraph.syntax.fields import is_index
 from flowgraph.values.text import brief
 
 if TYPE_CHECKING:
@@ -20,7 +21,8 @@ Origins = Mapping["Job", "Frame"]  # for each `each` that an item came through, 
 @dataclass(slots=True)
 class One:
     value: Any
-    job: Job | None = None
+    job: Job | None = None  # the step whose output it is
+    item_of: Frame | None = None  # the frame whose item it is
 
 
 @dataclass(slots=True)
@@ -76,7 +78,7 @@ def find(reference: Reference, reader: Frame) -> Found:
         frame = frame.outer
     if reference.node is None:
         assert frame.item
-        return None if frame.item.absent else One(frame.item.value)
+        return None if frame.item.absent else One(frame.item.value, None, frame)
     if reference.kind == "previous":
         if frame.previous is None:
             return find(reference.first_round, reader) if reference.first_round else None
@@ -102,9 +104,10 @@ def _follow_fields(value: Any, reference: Reference) -> Any:
         if value is None:
             return None
         if isinstance(value, Mapping):
-            inner = value.get(name, None if reference.declared else missing)
-        elif name.isdecimal() and isinstance(value, Sequence) and not isinstance(value, str):
-            inner = value[int(name)] if int(name) < len(value) else missing
+            key = int(name) if name not in value and is_index(name) else name
+            inner = value.get(key, None if reference.declared else missing)
+        elif is_index(name) and isinstance(value, Sequence) and not isinstance(value, str):
+            inner = value[int(name)] if -len(value) <= int(name) < len(value) else missing
         else:
             # A plan's references are written by a model, so they reach data alone.
             inner = missing if name.startswith("_") else getattr(value, name, missing)

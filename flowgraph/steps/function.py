@@ -47,8 +47,12 @@ class FunctionStep(Step):
         return self._codec.schema
 
     @cached_property
+    def input_schema(self) -> Schema | None:
+        return Codec(self.user.resolve(self._positional[0].annotation)).schema if self._positional else None
+
+    @cached_property
     def _wanted(self) -> Shape:
-        return Shape.of(Codec(self.user.resolve(self._positional[0].annotation)).schema)
+        return Shape.of(self.input_schema)
 
     @property
     def barrier(self) -> bool:
@@ -108,8 +112,6 @@ class FunctionStep(Step):
                 if job.frames:
                     journal.keep_inside(job.key, job, job.frames)
                 journal.put(job.key, job.node.name, kind, text)
-        if type(value) not in SCALARS:  # to search a reference again for each item would be quadratic
-            job.run.copies.note_handed_on(value, args if job.frame.item else (*args, *kwargs.values()))
         return value
 
     def _call(self, job: Job, args: tuple[Any, ...], kwargs: _Named, context: _Named | None) -> Awaitable[Any]:

@@ -7,19 +7,17 @@ run would see another value than the first did.
 import copy
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
-from heapq import nlargest
 from typing import Any
 
 from pydantic import BaseModel
 
-from flowgraph.values.text import SCALARS, lists_in
+from flowgraph.values.text import SCALARS
 
 _DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})  # other subclasses may do anything when they are filled
 _LARGE = 200  # entries, at any depth
 _MOST_SHARED = 64
-_MOST_COMPARED = 16
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,7 +32,6 @@ class Copies:
 
     def __init__(self) -> None:
         self._large: dict[tuple[Hashable, int], _Large] = {}
-        self._handed_on: dict[int, tuple[Sequence[Any], Sequence[Any]]] = {}
 
     def of(self, value: Any, step: Hashable = None, item: object = None) -> Any:
         """A step's items may all be given one large value. They share a copy, or the work would be quadratic."""
@@ -44,20 +41,6 @@ class Copies:
             return _Copier(self._large, step, item).copy(value)
         except RecursionError:
             return value
-
-    def note_handed_on(self, output: Any, received: Iterable[Any]) -> None:
-        """Find the lists that a function gave back unchanged. It goes by value, so that a replay finds the same."""
-        longest = nlargest(_MOST_COMPARED, lists_in(output, _LARGE), key=len)
-        originals = [found for value in received for found in lists_in(value, _LARGE)] if longest else []
-        for given_back in longest:
-            for original in originals:
-                with suppress(Exception):  # the user's objects may refuse to be compared, as arrays do
-                    if given_back == original:
-                        self._handed_on[id(given_back)] = given_back, self.original_of(original)
-                        break
-
-    def original_of(self, values: Sequence[Any]) -> Sequence[Any]:
-        return self._handed_on[id(values)][1] if id(values) in self._handed_on else values
 
 
 class _Copier:

@@ -27,6 +27,7 @@ Part = str | File
 
 _FILE_MARK = re.compile(r'("\\u0000file [0-9a-f]+")')
 _BOX = "\0json"
+_REFUSAL = "{} cannot be shown to a model: it holds {}. {}."
 _WRITE_INSTEAD = "Give text, numbers, lists, dicts, dataclasses, pydantic models, arrays, data frames or a File"
 
 
@@ -42,7 +43,7 @@ def shown(value: Any, where: str) -> list[Part]:
     try:
         text = form.json(value)
     except _NoForm as error:
-        raise StepError("{} cannot be shown to a model: it holds {}. {}.".format(where, *error.args)) from None
+        raise StepError(_REFUSAL.format(where, *error.args)) from None
     except RecursionError:
         raise StepError(f"{where} cannot be shown to a model: it holds itself, or nests too deeply.") from None
     if not form.files:
@@ -58,6 +59,16 @@ def shown_text(value: Any, where: str = "The tool's result") -> str:
             raise StepError(f"{where} can only be text, and it holds {part!r}. Have a step give the file to the agent.")
         texts.append(part)
     return "".join(texts)
+
+
+def shown_fields(model: BaseModel, without: set[str]) -> dict[str, Any] | None:
+    """The other fields of a pydantic model, as the model would be shown with them. `None` if it shows no fields."""
+    form = _Form()
+    try:
+        fields = form.with_files(form.record(model, without))
+    except _NoForm as error:
+        raise StepError(_REFUSAL.format(f"A {type(model).__name__}", *error.args)) from None
+    return fields if isinstance(fields, dict) else None
 
 
 class _Form:
@@ -84,7 +95,7 @@ class _Form:
         if isinstance(value, File | bytes | bytearray | memoryview):
             return self._mark(value)
         if isinstance(value, BaseModel) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-            return self._record(value)
+            return self.record(value)
         if isinstance(value, Mapping):
             return self._mapping(value)
         if isinstance(value, Set) and not isinstance(value, MappingView):  # a dict's keys have an order of their own
@@ -111,6 +122,14 @@ class _Form:
         self.files[json.dumps(mark)] = value
         return mark
 
+    def with_files(self, form: Any) -> Any:
+        """`form` with files in place of their marks."""
+        if not self.files:
+            return form
+        if isinstance(form, dict):
+            return {name: self.with_files(field) for name, field in form.items()}
+        return list(map(self.with_files, form)) if isinstance(form, list) else self.files.get(json.dumps(form), form)
+
     def _sorted(self, elements: list[Any]) -> list[Any]:
         # A set's order differs from process to process, and a resumed run must build the same prompts.
         return sorted(elements, key=self.json)
@@ -122,15 +141,15 @@ class _Form:
             raise _NoForm("a dict with two keys that read the same as text", "Give it keys of one type")
         return dict(zip(names, map(self.of, value.values()), strict=True))
 
-    def _record(self, value: Any) -> Any:
+    def record(self, value: Any, without: set[str] | None = None) -> Any:
         """Pydantic writes a record, so that its excluded fields and its own serializers hold."""
         serializer = getattr(value, "__pydantic_serializer__", None)
         if serializer is None:
             return self.of(fields_of(value))
         try:
-            dumped = serializer.to_python(value, mode="json", by_alias=False, fallback=self._boxed)
+            dumped = serializer.to_python(value, mode="json", by_alias=False, exclude=without, fallback=self._boxed)
         except (PydanticSerializationError, ValueError):  # it holds bytes, or text that is not valid Unicode
-            return self.of(serializer.to_python(value, by_alias=False))
+            return self.of(serializer.to_python(value, by_alias=False, exclude=without))
         return self._mended(dumped, value.root if getattr(value, "__pydantic_root_model__", False) else value)
 
     def _boxed(self, value: Any) -> dict[str, str]:

@@ -2,8 +2,7 @@
 
 import dataclasses
 import json
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel
@@ -21,18 +20,6 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
-
-
-def lists_in(value: Any, most_fields: float = math.inf) -> Iterator[Sequence[Any]]:
-    """The value if it is a list, or else the lists among its fields, at any depth, as far as `most_fields` in all."""
-    pending, met = [value], set()
-    for value in pending:  # grows as it goes
-        if isinstance(value, list | tuple):
-            yield value
-        elif id(value) not in met and (fields := fields_of(value)) and len(fields) <= most_fields:
-            met.add(id(value))
-            most_fields -= len(fields)
-            pending += [field for field in fields.values() if type(field) not in SCALARS]
 
 
 def plain(value: Any) -> Any:

@@ -173,11 +173,11 @@ class _Builder(Generic[F]):
 
     def _offset_of(self, mention: Mention) -> int | None:
         node, setting, reference = mention
-        offsets = {}
+        offsets, in_braces = {}, rf"(?<!\{{)\{{\s*({re.escape(reference)})\s*\}}"
         for name, agent in self._settings.agents.items():
             route = ("agents", name, setting)
-            if setting == "prompt" and (index := (agent.prompt or "").find(f"{{{reference}}}")) >= 0:
-                offsets[name] = self._document.offset_within(route, index + 1)
+            if setting != "context" and (found := re.search(in_braces, getattr(agent, setting) or "")):
+                offsets[name] = self._document.offset_within(route, found.start(1))
             elif setting == "context" and isinstance(agent.context, list) and reference in agent.context:
                 offsets[name] = self._document.offset(*route, agent.context.index(reference))
         # Under a label, the node's name is not the agent's.

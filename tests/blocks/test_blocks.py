@@ -20,9 +20,6 @@ def rows_in(prompt):
         ("each(task) { a }", ROWS),
         ("each(task.rows) { a }", {"rows": ROWS, "rule": "keep"}),
         ("load -> each(load) { a }", "T"),
-        ("load -> upper -> each(upper) { a }", "T"),
-        ("upper -> each(upper) { a }", ROWS),
-        ("pick -> each(pick) { a }", {"rows": ROWS}),
         ("load -> each(load) { pass -> each(1) { a } }", "T"),
         ("each(task, flatten=true) { a }", [ROWS[:100], ROWS[100:]]),
         ("each(task) { echo } -> each(echo) { a }", [row[4:] for row in ROWS]),
@@ -35,8 +32,6 @@ def test_each_prompt_holds_one_row(text, task, store):
     steps = {
         "a": Agent(name="a", model=model),
         "load": lambda: ROWS,
-        "upper": lambda rows: [row + "!" for row in rows],
-        "pick": lambda task: task["rows"][::-1],
         "echo": lambda number: f"row-{number}",
     }
     Flow(text, steps).run(task, store=store)

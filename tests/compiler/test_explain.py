@@ -21,6 +21,10 @@ def fixed() -> list[str]:
     return ["own row"]
 
 
+def words(text: str) -> list[str]:
+    return text.split()
+
+
 STEPS = [
     *agents("a b verify report"),
     Agent(name="lister", output=schema(files=list, note=str)),
@@ -38,6 +42,7 @@ STEPS = [
     Agent(name="boss", tools=[Agent(name="helper")]),
     Flow("a -> b -> title", [*agents("a b"), Agent(name="title", context=["a"])], name="inner"),
     unique,
+    words,
     fixed,
 ]
 REPLIES = {"lister": {"files": ["one.py", "two.py"], "note": "NOTE"}, "find": {"bugs": ["BUG"]}, "rows": [["p", "q"]]}
@@ -75,8 +80,13 @@ Model calls
     [
         (REVIEW, "lister without files, the item of lister.files that it came from", "NOTE one.py", "two.py bugs"),
         ("rows -> each(rows) { a } -> each(a) { verify }", "the item of rows that it came from", "p a's", "q"),
-        ("rows -> unique -> each(unique) { verify }", "", "p", "q"),
-        ("rows -> each(rows) { a } -> unique -> each(unique) { verify }", "", "a's", "q ["),
+        ("rows -> unique -> each(unique) { verify }", "rows", '"p" "q"', "unique"),
+        (
+            "rows -> each(rows) { a } -> unique -> each(unique) { verify }",
+            "rows, a (of every item)",
+            "q [\"a's",
+            "unique",
+        ),
         ("rows -> fixed -> each(fixed) { verify }", "rows", '"p" "q" own', "[" * 2),
         ("each(2) { a } -> each(2) { verify }", "a (of every item)", "[\"a's", "from"),
         (
@@ -161,7 +171,12 @@ def test_bounds(source, least, most):
         ("loop(until=critic.ok, max=3) { deaf -> critic -> searcher }", None),
         ("each(task) { a } -> unique", None),
         (REVIEW, None),
-        ("each(task) { a } -> unique -> each(unique) { b }", None),
+        ("each(task) { a } -> unique -> each(unique) { b }", "'b' is sent all of a for every item"),
+        ("rows -> unique -> each(unique) { b }", "'b' is sent any list in rows for every item"),
+        ("rows -> unique -> each(unique) { deaf }", None),
+        ("rows -> ok -> each(ok) { b }", None),
+        ("each(task) { a } -> ok -> each(ok) { b }", None),
+        ("words -> each(words) { b }", None),
         ("lister -> each(lister.files) { note_checker }", None),
         ("each(5) { a } -> each(task) { b }", None),
         ("a -> searcher -> title", None),

@@ -75,7 +75,7 @@ class Pass:
     item: object = None
     position: tuple = ()
     origins: dict = field(default_factory=dict)  # for each `each` that the item came through, the pass it came from
-    lists: tuple = ()  # the lists that the item came from
+    named: object = None  # the `One` and the fields in it that hold the list that the item came from
     giver: Node | None = None  # the step whose whole output the item is
     nodes: list = field(default_factory=list)
 
@@ -106,6 +106,7 @@ class PerItem:
 class One:
     value: object
     node: Node | None = None
+    whose: object = None  # the pass whose item it is, or "task"
 
 
 def one_or_list(values):
@@ -192,11 +193,11 @@ def find(name, ancestors, here):
         if holder := last_holder(ancestors, name):
             return under(holder, name, origins)
         if level.item_name == name:
-            return One(level.item)
+            return One(level.item, whose=level)
         if level.earlier and last_holder(level.nodes, name):
             return within(level.earlier[-1], name, origins)
         ancestors, level = level.block.ancestors() if level.outer else [], level.outer
-    return One(here.task) if name == "task" else ABSENT
+    return One(here.task, whose="task") if name == "task" else ABSENT
 
 
 def value_of(found, fields, origins):
@@ -314,22 +315,38 @@ class Interpreter:
             levels.insert(0, (levels[0][0].outer, levels[0][0].block))
         items = [level for level, _ in levels if level.item_name]
         behind = [*items, *here.origins.values()]
-        hidden, givers = [rows for done in behind for rows in done.lists], {done.giver for done in behind}
-        givers |= {each for each in hidden if isinstance(each, Node)}
-        seen = [here.task]
+        givers = {done.giver: done for done in behind if done.giver}
+        seen = [("task", here.task)]
         for level, inner in levels:
             for other in [*(n for done in level.earlier or () for n in done.nodes), *inner.ancestors()]:
-                seen += [value for _, value in self.shown(other, here.origins, givers)]
-        seen = [without(value, hidden) for value in (*seen, *(level.item for level in items[:-1]))]
-        return [*seen, *notes, *(level.item for level in items[-1:])]
+                seen += [(whose, value) for _, whose, value in self.shown(other, here.origins, givers)]
+        seen += [(level, level.item) for level in items[:-1]]
+        # The rule: blank out the one place that each of those fan-outs names, and nothing else.
+        for found, fields in (done.named for done in behind if done.named):
+            named = self.writer_of(found.node) if found.node else found.whose
+            named = givers.get(named, named)
+            seen = [(whose, blanked(value, fields) if whose == named else value) for whose, value in seen]
+        return [*(value for _, value in seen), *notes, *(level.item for level in items[-1:])]
+
+    def is_silent(self, node):
+        return node.kind == "pass" or (node.kind == "name" and self.case.specs[node.unit.name].kind == "approval")
+
+    def writer_of(self, node):
+        """Whose value the output of `node` is: a block has its last step's, and a silent step its parent's."""
+        if node.kind == "each":
+            lasts = node.passes[0].sinks if node.passes else []
+            return (node, lasts[0].order) if len(lasts) == 1 else None
+        if not (node.is_open or self.is_silent(node)):
+            return node
+        before = node.passes[-1].sinks if node.is_open else node.parents
+        if before:
+            return self.writer_of(before[0]) if len(before) == 1 else None
+        return node.here if node.here.item_name else None if node.here.outer else "task"
 
     def shown(self, node, origins, givers):
-        """What an agent sees of an ancestor, by the written order of the steps that gave it."""
+        """What an agent sees of an ancestor: the written order of the step that gave each value, and whose it is."""
         if not node.is_open:
-            is_silent = node.kind == "pass" or (
-                node.kind == "name" and self.case.specs[node.unit.name].kind == "approval"
-            )
-            return [] if is_silent or node in givers else [(node.order, node.value)]
+            return [] if self.is_silent(node) or node in givers else [(node.order, node, node.value)]
 
         def inside(done):
             return [part for inner in done.nodes for part in self.shown(inner, origins, givers)] if done.ok else []
@@ -337,13 +354,12 @@ class Interpreter:
         if node.kind != "each":
             return inside(node.passes[-1])
         if node in origins:
-            return [(None, origins[node].item), *inside(origins[node])]
+            return [(None, origins[node], origins[node].item), *inside(origins[node])]
         if node in givers:
             return []
-        rows = [dict(inside(done)) for done in node.passes]
-        return [
-            (order, [row.get(order) for row in rows]) for order in sorted({o for row in rows for o in row} - {None})
-        ]
+        rows = [{order: value for order, _, value in inside(done)} for done in node.passes]
+        orders = sorted({order for row in rows for order in row} - {None})
+        return [(order, (node, order), [row.get(order) for row in rows]) for order in orders]
 
     def run_each(self, node, here):
         block = node.unit
@@ -381,43 +397,8 @@ class Interpreter:
                 "item": item,
                 "position": (*position, n),
                 "origins": origins,
-                "lists": (value, *self.made_of(value, giver)),
+                "named": (found, fields),
             }
-
-    def made_of(self, rows, node, was_read=False):
-        """The lists and the fan-outs that plain code turned into `rows`, going back from the node's output."""
-        if node is None:
-            return
-        if was_read:
-            yield from material(node.value, rows)
-        spec = self.case.specs[node.unit.name] if node.kind == "name" else None
-        if node.kind == "each":
-            yield node
-            for done in node.passes:
-                yield from done.lists
-                for earlier in done.origins.keys() - node.here.origins.keys():
-                    yield from self.made_of(rows, earlier)
-        elif node.is_open:
-            for sink in node.passes[-1].sinks:
-                yield from self.made_of(rows, sink, was_read)
-        elif node.kind == "pass" or (spec and spec.kind == "approval"):
-            yield from self.input_made_of(rows, node, was_read)
-        elif spec and spec.kind == "function":
-            if spec.sees == "input":
-                yield from self.input_made_of(rows, node, True)
-            for found in (find(name, node.ancestors(), node.here) for name in spec.reads):
-                giver = getattr(found, "each", None) or getattr(found, "node", None)
-                yield from self.made_of(rows, giver, True) if giver else material(value_of(found, (), {}), rows)
-
-    def input_made_of(self, rows, node, was_read):
-        here = node.here
-        if givers := node.parents or (here.earlier and here.earlier[-1].sinks):
-            for giver in givers:
-                yield from self.made_of(rows, giver, was_read)
-        elif here.outer and not here.item_name:
-            yield from self.input_made_of(rows, here.block, was_read)
-        elif was_read:
-            yield from material(here.input, rows)
 
     def run_route(self, node, here):
         value = read(node.unit.arguments[0].text, node.ancestors(), here)
@@ -489,14 +470,5 @@ def planned(step):
     return f"each({step['for_each']}, on_error=skip) {{ {step['id']} }}" if "for_each" in step else step["id"]
 
 
-def material(value, rows):
-    if isinstance(value, dict):
-        lists = [inner for inner in value.values() if isinstance(inner, list)]
-        return [inner for inner in lists if len(inner) == len(rows) or any(item in rows for item in inner)]
-    return [value] if isinstance(value, list) else []
-
-
-def without(value, hidden):
-    if isinstance(value, dict):
-        return {key: without(inner, hidden) for key, inner in value.items()}
-    return None if any(value is rows for rows in hidden) else value
+def blanked(value, fields):
+    return {**value, fields[0]: blanked(value[fields[0]], fields[1:])} if fields and value else None

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 
 from flowgraph.compiler.ancestry import fan_outs_behind, latest_ancestors
-from flowgraph.compiler.explain.sights import MOST_NAMES, fan_outs_left_out, listed
+from flowgraph.compiler.explain.what_agents_see import MOST_NAMES, View, listed
 from flowgraph.compiler.graph import Body, Node, Reference
+from flowgraph.compiler.lists import Holder
 from flowgraph.compiler.schemas import Shape
 from flowgraph.syntax.ast import Position
 
@@ -59,15 +60,41 @@ def _repeated(body: Body, around: list[Node], lists_before: list[Node]) -> Itera
         own = set(islice(fan_outs_behind(around), 4 * MOST_NAMES))
         whole = [text for text, used in node.references.items() if _is_whole_list(used, over_lists, own)]
         if node.reads_all:
-            unseen = own | fan_outs_left_out(around)
-            others = (each for each in lists_before if each not in unseen and not _is_inside(each, over_lists[-1]))
-            whole += [name for each in others for name in islice(each.step.arms[0].exports, MOST_NAMES)]
+            view = View(around)
+            others = (each for each in lists_before if each not in own and not _is_inside(each, over_lists[-1]))
+            steps = (inner for each in others for inner in islice(each.step.arms[0].exports.items(), MOST_NAMES))
+            whole += [name for name, inner in steps if not view.hides(inner)]
+            read = {holder for each in (*over_lists, *own) for holder in each.step.read_to_make}
+            names = {_name_of(holder) for holder in read if _shows_lists_of(holder, view, [*around[:-1], *own])}
+            if not whole and names:
+                yield (
+                    f"'{node.name}' is sent any list in {listed(sorted(names))} for every item, since a function "
+                    "read that to make the items. If the lists are long, give it a context or a prompt that holds "
+                    "only what it needs.",
+                    node.position,
+                )
         if whole:
             yield (
                 f"'{node.name}' is sent all of {listed(whole)} for every item, so its tokens grow with the square "
                 "of the list. Give it a context or a prompt that holds only what it needs.",
                 node.position,
             )
+
+
+def _shows_lists_of(holder: Holder, view: View, with_items: list[Node]) -> bool:
+    if view.hides(holder):
+        return False
+    if isinstance(holder, Body):
+        return holder.owner in with_items
+    if isinstance(holder, Node) and holder.body.owner in with_items:  # one output is seen, and not the list of all
+        return Shape.of(holder.step.schema).allows("array", "object")
+    return True
+
+
+def _name_of(holder: Holder) -> str:
+    if isinstance(holder, Body):
+        return f"its earlier {holder.item_name}"
+    return holder.name if isinstance(holder, Node) else "the task"
 
 
 def _list_fan_outs(node: Node) -> Iterator[Node]:

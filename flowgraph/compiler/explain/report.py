@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from flowgraph.compiler.explain.sights import listed, sights
+from flowgraph.compiler.explain.what_agents_see import listed, what_agents_see
 from flowgraph.compiler.graph import Body, Node
 
 
@@ -39,7 +39,7 @@ def critical_path(body: Body) -> list[Node]:
 def explain(body: Body, warnings: Iterable[str]) -> str:
     sections = {
         "Stages": _stages(body),
-        "What each agent sees": sights(body),
+        "What each agent sees": what_agents_see(body),
         "Optimizer": [*_changes(body, set())] or ["No pass changed anything."],
         "Critical path": [" -> ".join(map(title, critical_path(body)))],
         "Model calls": [f"{body.bounds} (retries apart)"],
