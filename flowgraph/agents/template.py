@@ -14,9 +14,9 @@ from flowgraph.syntax.names import canonical, is_plain
 
 _BRACES = re.compile(r"\{\{([^{}\n]+)\}\}|\{([^{}\n]+)\}")
 _BEFORE_CODE = re.compile(r"(\\[pP]|\b(const|let|var|import|export) )\Z")  # as in `\p{L}` and `const { item } = props`
-_COMPREHENSION = re.compile(r"\sfor\s.+\sin\s")
+_COMPREHENSION = re.compile(r"\sfor\s.{1,80}\sin\s")
 _STATEMENT = re.compile(r"[;=]|: ")
-_FORMATTED = re.compile(r"(.+?)(![rsa]|:[<>^,.]\S*|\|\w+)")  # as `str.format` and Jinja would take it
+_FORMATTED = re.compile(r"([^!:|]+)(![rsa]|:[<>^,.]\S*|\|\w+)")  # as `str.format` and Jinja would take it
 # What the heading of a column holds besides words: `Price (USD)`, `Weight [kg]`, `Margin %`, `Q&A`.
 _HEADING_MARKS = re.compile(r" \([^()]*\)| \[[^\]]*\]|[%$€£#&/?'’@°]")
 

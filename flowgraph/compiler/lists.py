@@ -79,7 +79,8 @@ def _behind(node: Node, was_read: bool) -> Iterator[tuple[Holder, bool]]:
         yield from ((sink, was_read) for arm in step.arms for sink in arm.sinks)
         if step.source and was_read:  # to read all the outputs of a fan-out is to read a row for each of its items
             yield from ((holder, True) for holder in holders_of(step.source, node))
-    elif step.kind in ("function", "pass", "approval"):
+    # A step whose code was not imported reads everything, since it may turn out to be an agent.
+    elif step.kind in ("function", "pass", "approval") and not node.reads_all:
         reads = was_read or step.kind == "function"
         if node.reads_input:
             takes_lists = reads and Shape.of(step.input_schema).allows("array", "object")
