@@ -75,7 +75,8 @@ class Definition:
             self._given.append(digest(function).hex() if type(function).__module__ == "operator" else _data(function))
 
     def _note_partial(self, partial: functools.partial[Any]) -> None:
-        function, args, keywords = partial.func, partial.args, partial.keywords
+        function: Any = partial.func
+        args, keywords = partial.args, partial.keywords
         while isinstance(function, functools.partial):
             function, args, keywords = function.func, function.args + args, function.keywords | keywords
         self._given.append([self._argument(value) for value in args])
@@ -89,9 +90,9 @@ class Definition:
         return _data(value)
 
     def _note_owner(self, owner: Any) -> None:
-        """The object that a method belongs to may change as it is used, so it counts only if it cannot."""
-        if _is_immutable(owner) or _is_frozen_record(owner):
-            self._given.append(_data(owner))
+        """A method's object counts by its type alone if it may change as it is used."""
+        is_fixed = isinstance(owner, type) or _is_immutable(owner) or _is_frozen_record(owner)
+        self._given.append(_data(owner) if is_fixed else type(owner).__name__)
 
     def _note_class(self, kind: type) -> None:
         self._given.append(kind.__name__)
@@ -187,7 +188,8 @@ class _DataSpeller(Speller):
     """Spells data by its content, and any other object, such as a client or a secret, by its type alone."""
 
     def parts_of(self, value: Any) -> list[Any]:
-        if dataclasses.is_dataclass(type(value)) and type(value).__eq__ is object.__eq__:
+        kind: Any = type(value)
+        if kind.__eq__ is object.__eq__ and dataclasses.is_dataclass(kind):  # it is known by its identity
             return ["object", type(value).__name__]
         parts = super().parts_of(value)
         # A record's private attributes, and those that are no fields, are its working state.

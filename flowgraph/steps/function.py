@@ -103,9 +103,10 @@ class FunctionStep(Step):
             context = user.context(job, place_of(job), received) if user.context_names else None
             call = self._retrying if user.marks.retries else self._call
             try:
-                value = await call(job, args, kwargs, context)
+                value = job.run.copies.kept(await call(job, args, kwargs, context), job.node, job.frame.item)
             except BaseException as error:
                 job.run.redaction.note_raised(job.run, error)
+                job.run.copies.explain(error, job.node)
                 raise
             if journal and job.key:
                 kind, text, value = self._codec.round_trip(value)

@@ -59,6 +59,11 @@ class Classes:
                 f"Another class is also called {name}, and would be taken for it. Give each class a name of its own, "
                 "or, if the class was defined again, make the value anew.",
             )
+        if "<locals>" in name and any(_defines(hinted, name) for hinted in self._hinted):
+            raise Unstorable(
+                f"a value of type {kind.__name__}",
+                "Its class is made by the step's function, so a resumed run would not have it. Define it outside.",
+            )
         _last_met[name] = kind
         return name
 
@@ -140,6 +145,12 @@ class Classes:
         )
 
 
+def _defines(function: Any, name: str) -> bool:
+    if not isinstance(function, FunctionType):
+        return False
+    return name.startswith(f"{function.__module__}:{function.__code__.co_qualname}.<locals>.")
+
+
 def _in_module(name: str) -> type | None:
     module, _, qualified = name.partition(":")
     found: Any = sys.modules.get(module)
@@ -156,7 +167,8 @@ def _loaded_classes() -> list[type]:
     classes: list[type] = [object]
     met = set()
     for kind in classes:  # grows as it goes
-        for subclass in type.__subclasses__(kind):
+        subclasses: list[type] = type.__subclasses__(kind)
+        for subclass in subclasses:
             if id(subclass) not in met:
                 met.add(id(subclass))
                 classes.append(subclass)

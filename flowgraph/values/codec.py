@@ -18,6 +18,7 @@ from flowgraph.values import records
 from flowgraph.values.classes import Classes
 from flowgraph.values.errors import Unreadable, Unstorable
 from flowgraph.values.forms import builder_of, take_apart
+from flowgraph.values.read_only import ReadOnly, ordinary
 from flowgraph.values.standard import BETWEEN_SURROGATES
 from flowgraph.values.text import fields_of
 
@@ -88,6 +89,8 @@ def _packed(value: Any, classes: Classes, depth: int) -> Any:
             error.where = (f".{key}" if key.isidentifier() else "[…]") + error.where
             raise
         return fields
+    elif isinstance(value, ReadOnly):
+        return _packed(ordinary(value), classes, depth)
     return {"$": _tagged(value, classes, depth + 1)}
 
 

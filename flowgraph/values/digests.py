@@ -10,6 +10,7 @@ from typing import Any
 from flowgraph.values import records
 from flowgraph.values.errors import Unstorable
 from flowgraph.values.forms import SECRETS, take_apart
+from flowgraph.values.read_only import ReadOnly, ordinary
 from flowgraph.values.text import SCALARS
 
 _LARGE = 32 * 1024
@@ -54,8 +55,11 @@ def digest_and_size(*parts: Any) -> tuple[bytes, int]:
 class Speller:
     """Spells a scalar as it is, and anything else as a list that starts with what kind of value it is."""
 
-    bytes_hashed = 0
     _as_they_are = SCALARS
+
+    def __init__(self) -> None:
+        self.bytes_hashed = 0
+        self._objects: dict[int, tuple[int, Any]] = {}  # the object is kept, so that its id stays
 
     def spell(self, value: Any) -> Any:
         kind = type(value)
@@ -68,6 +72,8 @@ class Speller:
         elif kind is bytes:
             self.bytes_hashed += len(value)
             return ["bytes", hashlib.sha256(value).hexdigest()]
+        elif isinstance(value, ReadOnly):
+            return self.spell(ordinary(value))
         else:
             tag, *parts = self.parts_of(value)
         spelled = [part if type(part) in self._as_they_are else self.spell(part) for part in parts]
@@ -95,6 +101,9 @@ class Speller:
             return [getattr(value, "__name__", "")]
         if isinstance(value, Iterator):
             return []
+        if id(value) in self._objects:  # objects may all refer to each other
+            return ["again", self._objects[id(value)][0]]
+        self._objects[id(value)] = len(self._objects), value
         # Its text may hold its address, or leave things out, so it is known by the state that `copy` would take.
         try:
             reduced = value.__reduce_ex__(4)
@@ -111,8 +120,8 @@ class _CarefulSpeller(Speller):
     _as_they_are = SCALARS - {int}
 
     def __init__(self) -> None:
+        super().__init__()
         self._inside: dict[int, int] = {}
-        self._objects: dict[int, tuple[int, Any]] = {}  # the object is kept, so that its id stays
 
     def spell(self, value: Any) -> Any:
         if type(value) is int:
@@ -123,10 +132,3 @@ class _CarefulSpeller(Speller):
         spelled = super().spell(value)
         del self._inside[id(value)]
         return spelled
-
-    def state_of(self, value: Any) -> list[Any]:
-        # Objects that all refer to each other would otherwise be spelled once for each path between them.
-        if id(value) in self._objects:
-            return ["again", self._objects[id(value)][0]]
-        self._objects[id(value)] = len(self._objects), value
-        return super().state_of(value)

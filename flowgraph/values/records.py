@@ -17,6 +17,7 @@ from pydantic import BaseModel, ImportString, RootModel, TypeAdapter
 from pydantic_core import PydanticUndefined
 
 from flowgraph.values.errors import Unreadable, Unstorable
+from flowgraph.values.read_only import attributes_of, with_attributes
 
 _BUILT_IN: tuple[Any, ...] = (str, int, float, bytes, tuple, frozenset, list, set, Counter, OrderedDict, dict)
 _COPY_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__")
@@ -41,8 +42,8 @@ def take_apart(value: Any) -> list[Any] | None:
         return ["dataclass", kind, fields, _other_attributes(value, fields)]
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return ["namedtuple", kind, dict(zip(kind._fields, value, strict=True)), _other_attributes(value)]
-    if base := _built_in_base(kind):
-        return ["subclass", kind, _as_base(value, base), _other_attributes(value)]
+    if built_in_base(kind):
+        return ["subclass", kind, *subclass_parts(value)]
     if _parses_itself(kind):
         return _parsed_parts(value)
     return None
@@ -56,12 +57,17 @@ def _native_base(kind: type) -> type:
     return next(base for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE and base.__name__ != "Generic")
 
 
-def _built_in_base(kind: type) -> Any:
+def built_in_base(kind: type) -> Any:
     """The built-in type that a class extends, unless it has state of its own that its attributes do not show."""
     base = next((base for base in _BUILT_IN if issubclass(kind, base)), None)
     if base is None or base is kind or _native_base(kind) is not _native_base(base):
         return None
     return base if all(getattr(kind, hook) is getattr(base, hook) for hook in _COPY_HOOKS) else None
+
+
+def subclass_parts(value: Any) -> tuple[Any, dict[str, Any]]:
+    """Its content as a value of the built-in type, and its attributes."""
+    return _as_base(value, built_in_base(type(value))), _other_attributes(value)
 
 
 def _as_base(value: Any, base: Any) -> Any:
@@ -74,12 +80,10 @@ def _as_base(value: Any, base: Any) -> Any:
 
 def _other_attributes(value: Any, fields: Collection[str] = ()) -> dict[str, Any]:
     """What was set beside the fields, as by `__post_init__`. What a `cached_property` holds can be worked out again."""
-    state: Any = vars(value) if isinstance(value, BaseModel) else object.__getstate__(value)
-    if isinstance(state, tuple):
-        state = (state[0] or {}) | state[1]
+    state = vars(value) if isinstance(value, BaseModel) else attributes_of(value)
     return {
         name: attribute
-        for name, attribute in (state or {}).items()
+        for name, attribute in state.items()
         if name not in fields
         and name != "__orig_class__"
         and not isinstance(getattr(type(value), name, None), functools.cached_property)
@@ -106,7 +110,7 @@ def _model_parts(model: BaseModel) -> list[Any]:
 
 def _parses_itself(kind: type) -> bool:
     """Whether it tells pydantic how to write and read it, as a URL does. Reading an `ImportString` would import."""
-    return hasattr(kind, "__get_pydantic_core_schema__") and not issubclass(kind, ImportString)  # type: ignore[arg-type]
+    return hasattr(kind, "__get_pydantic_core_schema__") and ImportString not in kind.__mro__
 
 
 @functools.lru_cache(maxsize=256)
@@ -151,12 +155,6 @@ def _fitted(kind: type, stored: dict[str, Any], declared: dict[str, Any], missin
     return fields
 
 
-def _with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
-    for name, attribute in attributes.items():
-        object.__setattr__(made, name, attribute)
-    return made
-
-
 def _model(kind: Any, fields: Any, fields_set: list[str], extra: Any, private: Any, others: Any) -> Any:
     _require(issubclass(kind, BaseModel), kind, "a pydantic model")
     for name, attribute in kind.__private_attributes__.items():
@@ -170,13 +168,13 @@ def _model(kind: Any, fields: Any, fields_set: list[str], extra: Any, private: A
         state["__pydantic_extra__"] = extra
     if private is not None or not issubclass(kind, RootModel):
         state["__pydantic_private__"] = private
-    return _with_attributes(object.__new__(kind), state)
+    return with_attributes(object.__new__(kind), state)
 
 
 def _dataclass(kind: Any, fields: dict[str, Any], others: dict[str, Any]) -> Any:
     _require(_is_dataclass(kind), kind, "a dataclass")
     declared = {field.name: field for field in dataclasses.fields(kind)}
-    return _with_attributes(object.__new__(kind), _fitted(kind, fields, declared, dataclasses.MISSING) | others)
+    return with_attributes(object.__new__(kind), _fitted(kind, fields, declared, dataclasses.MISSING) | others)
 
 
 def _namedtuple(kind: Any, fields: dict[str, Any], others: dict[str, Any]) -> Any:
@@ -185,11 +183,11 @@ def _namedtuple(kind: Any, fields: dict[str, Any], others: dict[str, Any]) -> An
         defaults, missing = kind._field_defaults, dataclasses.MISSING
         declared = {name: dataclasses.field(default=defaults.get(name, missing)) for name in kind._fields}
         fields = _fitted(kind, fields, declared, missing)
-    return _with_attributes(tuple.__new__(kind, fields.values()), others)
+    return with_attributes(tuple.__new__(kind, fields.values()), others)
 
 
 def _subclass(kind: Any, content: Any, others: dict[str, Any]) -> Any:
-    base = _built_in_base(kind)
+    base = built_in_base(kind)
     _require(base is not None and issubclass(base, type(content)), kind, f"a kind of {type(content).__name__}")
     made = base.__new__(kind, content)
     if isinstance(content, dict):
@@ -197,7 +195,7 @@ def _subclass(kind: Any, content: Any, others: dict[str, Any]) -> Any:
             base.__setitem__(made, key, part)
     elif isinstance(content, list | set):
         base.__init__(made, content)
-    return _with_attributes(made, others)
+    return with_attributes(made, others)
 
 
 def _enum(kind: Any, name: str) -> Any:

@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo
 import pydantic_core
 
 from flowgraph.values.errors import Unstorable
+from flowgraph.values.file import File
 
 # JSON reads two surrogates in a row as one character, so a text is stored in pieces that are cut between them.
 BETWEEN_SURROGATES = re.compile("(?<=[\ud800-\udbff])(?=[\udc00-\udfff])")
@@ -67,6 +68,12 @@ def _zone_parts(zone: ZoneInfo) -> list[str]:
     return [zone.key]
 
 
+def _file(source: str | bytes, media_type: str | None) -> File:
+    if isinstance(source, str) and not source.lower().startswith(("http://", "https://", "data:image/")):
+        raise ValueError("A File would read any other text as a path.")
+    return File(source, media_type)
+
+
 _ROWS: list[tuple[Any, str, Callable[[Any], Iterable[Any]], Callable[..., Any]]] = [
     # These four are for the few values of JSON's own types that JSON would change.
     (str, "str", BETWEEN_SURROGATES.split, lambda *pieces: "".join(pieces)),
@@ -104,6 +111,7 @@ _ROWS: list[tuple[Any, str, Callable[[Any], Iterable[Any]], Callable[..., Any]]]
     (ZoneInfo, "ZoneInfo", _zone_parts, ZoneInfo),
     # This is the time zone of every datetime that pydantic has parsed.
     (pydantic_core.TzInfo, "TzInfo", lambda zone: [zone.utcoffset(None).total_seconds()], pydantic_core.TzInfo),
+    (File, "File", lambda file: [file.url or file.data, file.media_type], _file),
 ]
 _ROWS += [
     (kind, kind.__name__, _text, kind)

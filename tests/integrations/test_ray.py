@@ -373,3 +373,13 @@ def is_alive(pid):
         return psutil.Process(pid).status() != "zombie"
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_large_value_that_items_share_reaches_a_worker_as_its_own_copy(cluster):
+    def drop(item, *, task):
+        task["rows"][0].clear()
+        return type(task["rows"]), task["rows"][:2]
+
+    task = {"items": [1, 2, 3], "rows": [{"n": n} for n in range(1500)]}
+    output = Flow("each(task.items) { drop }", [drop]).run(task, executor="ray").output
+    assert output == [(list, [{}, {"n": 1}])] * 3
