@@ -13,7 +13,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any
 
-from pydantic import BaseModel, ImportString, RootModel, TypeAdapter
+from pydantic import BaseModel, ImportString, TypeAdapter
 from pydantic_core import PydanticUndefined
 
 from flowgraph.values.errors import Unreadable, Unstorable
@@ -164,9 +164,9 @@ def _model(kind: Any, fields: Any, fields_set: list[str], extra: Any, private: A
         "__dict__": _fitted(kind, fields, kind.__pydantic_fields__, PydanticUndefined) | others,
         "__pydantic_fields_set__": set(fields_set),
     }
-    if not issubclass(kind, RootModel):
+    if not kind.__pydantic_root_model__:
         state["__pydantic_extra__"] = extra
-    if private is not None or not issubclass(kind, RootModel):
+    if private is not None or not kind.__pydantic_root_model__:
         state["__pydantic_private__"] = private
     return with_attributes(object.__new__(kind), state)
 
