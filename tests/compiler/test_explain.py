@@ -192,3 +192,11 @@ def test_an_item_has_one_origin_even_through_a_block():
     source = "try { each(2) { critic } } else { pass } -> each(critic) { route(critic.ok) { true => a; else => b } }"
     model = ScriptedModel({"critic": lambda request: {"ok": request.path == (0,)}})
     assert Flow(source, STEPS).run("go", model=model).output == ["a's answer", "b's answer"]
+
+
+def test_it_says_when_an_item_can_come_through_one_fan_out_twice():
+    source = "each(2) { a, report } -> each(report) { b } -> each(a) { each(b) { verify } }"
+    flow, model = Flow(source, STEPS), ScriptedModel()
+    flow.run("go", model=model)
+    assert {'<output of="a">' in r.prompt for r in model.requests if r.agent == "verify"} == {True, False}
+    assert "what is left out of each(2) if it came through two items of that" in flow.explain()

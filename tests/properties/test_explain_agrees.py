@@ -47,7 +47,7 @@ def test_explain_names_the_sections_of_each_prompt(blocks, data):
         own = [line for name, line in lines if name == request.step]
         if case.specs[request.agent].sees != "all" or uses[request.agent] != 1 or request.agent in nested:
             continue
-        if len(own) != 1 or "…" in own[0] or "first round" in own[0]:
+        if len(own) != 1 or re.search("…|first round|through two items", own[0]):
             continue
         sections = list(sent(request.prompt))
         assert fits(list(said(own[0])), sections), (own[0], request.prompt)

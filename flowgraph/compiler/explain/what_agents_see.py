@@ -1,5 +1,6 @@
 """What each agent sees, in words. `agents/view.py` is what it describes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import reduce
 from itertools import islice
@@ -60,6 +61,10 @@ class View:
         self._as_items: dict[Holder, Body] = {}  # outputs that are shown as an item
         self._in_rounds: list[str] = []  # what is left out in some rounds of a loop only
         fan_outs = [*around, *sorted(self.behind, key=lambda each: each.position)]
+        # Two fan-outs may each have come through a third, by different items of it. A prompt shows the later item's
+        # outputs, while the first fan-out names a list of the earlier item.
+        crossings = Counter(other for each in fan_outs for other in each.step.through)
+        self._crossed_twice = [other.step.head for other, times in crossings.items() if times > 1]
         for each in fan_outs:
             if (source := each.step.source) and each.step.takes_whole_outputs and source.kind != "previous":
                 self._as_items |= dict.fromkeys(holders_of(source, each, _entered_by(each)), each.step.arms[0])
@@ -96,6 +101,7 @@ class View:
                 words.append(
                     f"{entry} ({', '.join(self._in_rounds)})" if entry == _ROUNDS and self._in_rounds else entry
                 )
+        words += [f"what is left out of {head} if it came through two items of that" for head in self._crossed_twice]
         bodies = [each.step.arms[0] for each in self._around]
         outer_items = [word for body in bodies[:-1] for word in self._trimmed(body, f"its outer {body.item_name}")]
         return [*words, *outer_items, *(f"its {body.item_name}" for body in bodies[-1:])]
