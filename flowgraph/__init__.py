@@ -1,11 +1,10 @@
 """A compiler and runtime for multi-agent LLM workflows."""
 
-from flowgraph import limits
+from flowgraph import limits, wiring
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.tools import ToolError
 from flowgraph.common.errors import LimitError, StoreError
-from flowgraph.common.usage import Usage
-from flowgraph.durable.approvals import Pending, Reject
+from flowgraph.durable.requests import Pending, Reject
 from flowgraph.flow import Flow
 from flowgraph.integrations.frameworks import PerCall
 from flowgraph.integrations.mcp.client import MCPServer
@@ -14,8 +13,9 @@ from flowgraph.models import Model, ModelError, RateLimit
 from flowgraph.patterns import AgentRearrange, BatchError, PhasedFanOutWorkflow, PhasedFanOutWorkflowError, Swarm
 from flowgraph.result import Result
 from flowgraph.runs.result import RunError, SetupError
-from flowgraph.runtime.events import Event
+from flowgraph.runs.stream import Event
 from flowgraph.runtime.outcome import Failure
+from flowgraph.runtime.usage import Usage
 from flowgraph.steps.approval import Approval
 from flowgraph.steps.context import Context
 from flowgraph.steps.marks import step, tool
@@ -30,6 +30,9 @@ __all__ = [
     "PhasedFanOutWorkflowError", "RateLimit", "Reject", "Result", "RunError", "SetupError", "StoreError", "Swarm",
     "ToolError", "Usage", "limits", "serve_mcp", "step", "tool",
 ]  # fmt: skip
+
+
+wiring.plug_in()
 
 
 def load_ipython_extension(shell: object) -> None:

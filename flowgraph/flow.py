@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import aclosing, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,12 +18,16 @@ from flowgraph.compiler.graph import Body
 from flowgraph.render.drawable import DrawableFlow
 from flowgraph.render.progress import showing_progress
 from flowgraph.result import Result
+from flowgraph.runs.batch import Batch
 from flowgraph.runs.launch import Program
+from flowgraph.runs.resuming import what_to_resume
+from flowgraph.runs.stream import Event, batches
 from flowgraph.runtime.bridge import iterate_sync, run_sync
-from flowgraph.runtime.events import Event, Listener, batches
+from flowgraph.runtime.events import Listener
 from flowgraph.runtime.options import Options, StorePath
 from flowgraph.steps.nested import Change, NestedFlow
 from flowgraph.steps.table import Steps, step_table
+from flowgraph.store.opening import leased
 from flowgraph.syntax import FlowError, Problems, ast, format_flow, parse
 
 if TYPE_CHECKING:
@@ -120,45 +125,62 @@ class Flow(DrawableFlow):
         """The run's events, ending in `run_end`. Leaving early cancels the run."""
         return iterate_sync(self._batches(task, options))
 
-    async def amap(
-        self,
-        tasks: Iterable[Any],
-        *,
-        on_result: Callable[[int, Result], None] | None = None,
-        images_by_task: Sequence[Any] | None = None,
-        **options: Any,
-    ) -> list[Result]:
-        if isinstance(tasks, str | Mapping):
-            raise TypeError("map takes a list of tasks. For one task, use run.")
-        if options.get("answers"):
-            raise TypeError("Each task of a map has requests of its own. Answer with resume(result.run_id, ...).")
-        tasks = list(tasks)
-        with showing_progress(options.pop("progress", None), self.body, len(tasks)) as watchers:
-            return await self.program.map(
-                tasks, Options.of(self.defaults | options), watchers, on_result, images_by_task
-            )
+    async def amap(self, tasks: Iterable[Any], **options: Any) -> list[Result]:
+        with self._batch(tasks, options, whole=True) as batch:
+            return [result async for result in batch.aiterate()]
 
     def map(self, tasks: Iterable[Any], **options: Any) -> list[Result]:
         """A result for each task, in order, under one `concurrency` and one budget. A failure is a failed result.
 
-        `on_result(index, result)` is called as each task ends. `images_by_task` has each task's own images.
+        `key` is the field, or a function, that identifies a task. `on_result(index, result)` is called as each task
+        ends. `images_by_task` has each task's own images.
         """
-        return run_sync(self.amap(tasks, **options))
+        return run_sync(self.amap(_listed(tasks), **options))
+
+    async def aimap(self, tasks: Iterable[Any] | AsyncIterable[Any], **options: Any) -> AsyncGenerator[Result]:
+        with self._batch(tasks, options) as batch:
+            async with aclosing(batch.aiterate()) as results:
+                async for result in results:
+                    yield result
+
+    def imap(self, tasks: Iterable[Any], **options: Any) -> Generator[Result]:
+        """As `map`, in flat memory: it takes tasks as there is room, and yields results in order. Leaving early cancels."""
+        with self._batch(tasks, options) as batch:
+            yield from batch.iterate()
+
+    @contextmanager
+    def _batch(self, tasks: Any, options: dict[str, Any], **how: Any) -> Iterator[Batch[Result]]:
+        tasks = _listed(tasks) if how.get("whole") or isinstance(tasks, str | Mapping) else tasks
+        if options.get("answers") and not how.get("are_stored"):
+            raise TypeError("A batch's requests are answered with resume, by the id of the batch or of one task.")
+        own = {name: options.pop(name, None) for name in ("key", "on_result", "images_by_task")}
+        size = len(tasks) if isinstance(tasks, Sized) else 0
+        with showing_progress(options.pop("progress", None), self.body, size) as listeners:
+            yield Batch(self.program, tasks, Options.of(self.defaults | options), listeners, **own, **how)
+
+    def work_through(self, tasks: Iterable[Any], **options: Any) -> None:
+        """For front ends: a batch whose results go only to `on_result`, so that a slow task holds no other back."""
+        with self._batch(tasks, options, in_order=False) as batch:
+            deque(batch.iterate(), maxlen=0)
 
     async def aresume(
         self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any
-    ) -> Result:
-        from flowgraph.store.store import Store
-
-        with Store.open(store, create=False) as opened:
-            stored = opened.run(run_id)
-            which = {"store": store, "run_id": run_id, "answers": answers}
-            return await self._run(stored.task, stored.options(options) | which)
+    ) -> Result | Any:
+        async with leased(store, create=False) as lease:
+            task, tasks, options = await lease.store.call(what_to_resume, lease.store, run_id, options)
+            options |= {"store": store, "run_id": run_id, "answers": answers}
+            if tasks is None:
+                return await self._run(task, options)
+            with self._batch(tasks, options, whole=True, are_stored=True) as batch:
+                return [result async for result in batch.aiterate()]
 
     def resume(
         self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any
-    ) -> Result:
-        """Carry a stored run on. `answers` maps a pending request's id or name to `True`, `False` or `Reject`."""
+    ) -> Result | Any:
+        """Carry a stored run on. `answers` maps a pending request's id or name to `True`, `False` or `Reject`.
+
+        Given the id of a batch, it gives the list that `map` would.
+        """
         return run_sync(self.aresume(run_id, store, answers, **options))
 
     def _batches(self, task: Any, options: dict[str, Any]) -> AsyncGenerator[list[Event]]:
@@ -172,3 +194,9 @@ class Flow(DrawableFlow):
 
     def __repr__(self) -> str:
         return f"Flow({self.source if len(self.source) < 200 else self.source[:200] + '…'!r})"
+
+
+def _listed(tasks: Iterable[Any]) -> list[Any]:
+    if isinstance(tasks, str | Mapping):
+        raise TypeError("map takes a list of tasks. For one task, use run.")
+    return list(tasks)

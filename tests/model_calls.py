@@ -7,8 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from flowgraph.common.usage import Usage
 from flowgraph.models import InvalidReply, Request, ToolSpec, call_model, read_json, resolve_model, schema_errors
+from flowgraph.runtime.usage import Usage
 
 WEATHER = ToolSpec(
     "get_weather",

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
+from pydantic import ValidationError
 
 from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.bare_answer import require_answer
 from flowgraph.agents.output import complaints
+from flowgraph.agents.settings import AgentSettings
 from flowgraph.agents.tools import FlowTool
 from flowgraph.compiler.compile import compile_step
-from flowgraph.models import Model, RateLimit
+from flowgraph.models import Model
 from flowgraph.models.resolve import name_without_address
 from flowgraph.runs.launch import Program
 from flowgraph.runs.result import RunResult
@@ -28,28 +29,8 @@ class AgentError(TypeError, ValueError):
     """An agent's definition is wrong."""
 
 
-class Agent(BaseModel):
+class Agent(AgentSettings):
     """A model with instructions, tools and an output schema. It holds no run state, so any runs may share it."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    name: str = Field(pattern=r"\S")
-    system_prompt: str = ""
-    description: str = ""
-    model: str | InstanceOf[Model] | None = None
-    tools: tuple[Any, ...] = ()
-    output: Any = None
-    prompt: str | None = None
-    context: Literal["input"] | tuple[str, ...] | None = None
-    retries: int = Field(default=2, ge=0)
-    max_turns: int = Field(default=25, ge=1)
-    max_loops: int = Field(default=1, ge=1)
-    rate_limit: InstanceOf[RateLimit] | None = None
-    base_url: str | None = None
-    api_key: str | None = Field(default=None, exclude=True)
-    temperature: float | None = Field(default=None, ge=0)
-    max_tokens: int | None = Field(default=None, ge=1)
-    options: dict[str, Any] = Field(default_factory=dict)
 
     def __init__(self, name: str | None = None, **settings: Any) -> None:
         settings = _respelled(settings if name is None else {"name": name, **settings})
@@ -91,7 +72,7 @@ class Agent(BaseModel):
     @cached_property
     def _program(self) -> Program[RunResult]:
         name = "agent" if self.name == "task" else self.name
-        return Program(compile_step(name, self._step), name, RunResult)
+        return Program(compile_step(name, self._step), name, RunResult, f"Flow({self.name!r}, [agent]).resume")
 
     def as_step(self) -> AgentStep:
         return self._step
@@ -102,7 +83,7 @@ class Agent(BaseModel):
 
     async def arun(self, task: Any, **options: Any) -> Any:
         result = await self._program.run(task, Options.of(options))
-        require_answer(result, f"Flow({self.name!r}, [agent]).resume")
+        require_answer(result)
         return result.output
 
     def run(self, task: Any, **options: Any) -> Any:

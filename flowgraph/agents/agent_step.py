@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import filterfalse
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from flowgraph.agents.conversation import Conversation, images_of
+from flowgraph.agents.conversation import Brief, Conversation, images_of
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompt import Prompt
 from flowgraph.agents.prompted import Prompted
+from flowgraph.agents.settings import AgentSettings
 from flowgraph.agents.tools import Tool, ToolSource, as_tool, by_wire_name
-from flowgraph.common.secrets import secrets_in
+from flowgraph.common.secrets import is_credential, secrets_in
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
 from flowgraph.models import Model, ModelError, resolve_model
 from flowgraph.models.resolve import says_where_it_runs
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.run import Run
+from flowgraph.runtime.scheduler import Job
 from flowgraph.values.digests import digest
-
-if TYPE_CHECKING:
-    from flowgraph.agents.agent import Agent
 
 
 class AgentStep(Prompted):
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: AgentSettings) -> None:
         super().__init__(agent.prompt, agent.context)
         self.agent = agent
         self.system_prompt = agent.system_prompt
@@ -54,8 +52,13 @@ class AgentStep(Prompted):
         settings = agent.model_dump(
             include={"system_prompt", "prompt", "context", "temperature", "max_tokens", "options"}
         )
-        tools = [tool.definition for tool in self._equipment]
+        tools = [(tool.name, tool.definition, tool.version) for tool in self.tools.values()]
+        tools += [("", source.definition, "") for source in self._sources]
         return digest(settings, getattr(agent.model, "name", agent.model), agent.max_loops, self.schema, tools).hex()
+
+    @property
+    def tool_names(self) -> Iterable[str]:
+        return [name for tool in self.tools.values() for name in tool.names()]
 
     def bounds(self, node: Node) -> Bounds:
         loops = self.agent.max_loops
@@ -70,10 +73,10 @@ class AgentStep(Prompted):
     def lacks_model(self) -> bool:
         """Whether nothing ties it to a model or a server, so that it may be given another's."""
         agent = self.agent
-        return not (agent.model or agent.base_url or agent.api_key or any(map(_is_credential, agent.options.items())))
+        return not (agent.model or agent.base_url or agent.api_key or any(map(is_credential, agent.options.items())))
 
     def model_in(self, run: Run) -> Model:
-        agent, chosen = self.agent, run.model
+        agent, chosen = self.agent, run.options.model
         if chosen is None or chosen == agent.model:
             return resolve_model(agent.model, base_url=agent.base_url, api_key=agent.api_key)
         return resolve_model(chosen, **self.endpoint_for(chosen))
@@ -86,10 +89,10 @@ class AgentStep(Prompted):
 
     def options_in(self, run: Run) -> Mapping[str, Any]:
         """Like the key, headers and other credentials in `options` do not follow a run's `model` elsewhere."""
-        options, chosen = self.agent.options, run.model
+        options, chosen = self.agent.options, run.options.model
         if not options or chosen is None or chosen == self.agent.model or self.endpoint_for(chosen):
             return options
-        return dict(filterfalse(_is_credential, options.items()))
+        return dict(filterfalse(is_credential, options.items()))
 
     def prepare(self, run: Run) -> None:
         run.redaction.keys.update(secrets_in({"api_key": self.agent.api_key, **self.agent.options}))
@@ -103,11 +106,10 @@ class AgentStep(Prompted):
 
     def converse(self, job: Job, prompt: Prompt, more_tools: Sequence[Tool] = ()) -> Conversation:
         tools = by_wire_name([*self.tools.values(), *more_tools]) if more_tools else self.tools
-        return Conversation(job, self.agent, self.model_in(job.run), tools, self.output, prompt, self._sources)
+        brief = Brief(
+            self.model_in(job.run), self.system(job), self.options_in(job.run), tools, self._sources, self.output
+        )
+        return Conversation(job, self.agent, brief, prompt)
 
     async def run(self, job: Job) -> Any:
         return await self.converse(job, self.prompt(job)).answer()
-
-
-def _is_credential(option: tuple[str, Any]) -> bool:
-    return option[0] in ("extra_headers", "headers", "extra_query") or any(secrets_in(dict([option])))

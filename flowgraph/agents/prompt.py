@@ -11,6 +11,7 @@ from typing import Any
 from flowgraph.agents.template import Template
 from flowgraph.common.errors import StepError
 from flowgraph.models.base import PromptLayout, PromptSection
+from flowgraph.runtime.scheduler import Job
 from flowgraph.steps.ancestry import Section
 from flowgraph.values.file import File
 from flowgraph.values.shown import Part, shown
@@ -127,3 +128,12 @@ def _inside(kind: str, name: str, value: Any) -> list[Part]:
     if isinstance(value, Worded):
         return [value.words()]
     return shown(value, f"The output of '{name}'" if kind in ("output", "turn") else f"The {kind}")
+
+
+class _SharedTexts(dict[str, str]):
+    """One copy of each piece that a run's prompts repeat."""
+
+
+def note_prompt(job: Job, prompt: Prompt, model: str = "", system: str = "") -> None:
+    shared = job.run.shared(_SharedTexts)
+    job.note("prompt", model=model, system=system, user=[shared.setdefault(t, t) for t in map(str, prompt.parts)])

@@ -8,16 +8,17 @@ from typing import Any, Literal, Self
 from flowgraph.agents.prompt import Prompt
 from flowgraph.agents.template import Template, fields_named, system_text, task_and_items
 from flowgraph.agents.view import visible
-from flowgraph.compiler.graph import Node, Step
+from flowgraph.compiler.graph import Node
 from flowgraph.compiler.scope import HOW_TO_WRITE_FIELDS, Scope
-from flowgraph.runtime.job import Job
+from flowgraph.durable.work import keeper_of
 from flowgraph.runtime.reading import One, read, value_of
+from flowgraph.runtime.scheduler import Job, Runnable
 from flowgraph.steps.ancestry import Section
 from flowgraph.syntax.errors import Mention
 from flowgraph.syntax.fields import canonical_reference
 
 
-class Prompted(Step):
+class Prompted(Runnable):
     kind = "agent"
     system_prompt = ""
     task: One | None = None  # seen in place of the run's task
@@ -93,6 +94,11 @@ class Prompted(Step):
         template: Template = job.node.template
         return Prompt(notes, template, {text: self._read(job, text) for text, _ in template.placeholders})
 
+    def text_to_hand_on(self, job: Job) -> str:
+        """The prompt as the task of a flow. A run of format 1 goes on with the text that its records were made for."""
+        keeper = keeper_of(job.run)
+        return (keeper and keeper.old_text(job, self)) or self.prompt(job).text
+
     def _reads_task(self, node: Node) -> bool:
         if self.context == "input":
             return not node.parents
@@ -107,7 +113,7 @@ class Prompted(Step):
         sections = visible(job)
         if self.task:
             sections = [Section("task", "task", self.task.value), *(s for s in sections if s.kind != "task")]
-        if history := job.run.history:
+        if history := job.run.options.history:
             sections.insert(0, Section("conversation", "conversation", history))
         return sections
 

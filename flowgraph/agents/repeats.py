@@ -9,16 +9,13 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from flowgraph import limits
 from flowgraph.common.errors import LimitError
 from flowgraph.compiler import lists
 from flowgraph.compiler.graph import Node
 from flowgraph.models.base import CHARACTERS_A_TOKEN
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
-from flowgraph.runtime.run import Run
+from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.steps.ancestry import Holder, Section, items_behind
 from flowgraph.values.file import File
 from flowgraph.values.shown import shown
@@ -35,16 +32,13 @@ class _Tally:
     shown: set[tuple[Node, int, str]] = field(default_factory=set)  # the first time that an agent sees a list is free
 
 
-_tallies: WeakKeyDictionary[Run, _Tally] = WeakKeyDictionary()
-
-
 def check_repeats(job: Job, held: _Held, trimmed: Collection[Holder]) -> None:
     """Count the lists in `held` that functions read to make the job's items, and raise `LimitError` past the limit."""
     sources = [frame.owner.node.step.read_to_make for frame in items_behind(job.frame) if frame.owner]
     read = [(holder, section) for holder, section in held if any(_as_written(holder) in made for made in sources)]
     if not read:
         return
-    tally = _tallies.setdefault(job.run, _Tally())
+    tally = job.run.shared(_Tally)
     calls = _calls_to_count(job)
     repeated: dict[Holder, str] = {}
     for holder, section in read:

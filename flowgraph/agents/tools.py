@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -13,13 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 
 from flowgraph.agents.output import complaints
+from flowgraph.common import plugins
 from flowgraph.compiler.graph import Schema
-from flowgraph.integrations.otel.calls import traced_tool_call
+from flowgraph.durable.work import Work
 from flowgraph.runs.launch import Program
 from flowgraph.runtime.executors import is_async, on_thread
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import Options
 from flowgraph.runtime.run import Run
+from flowgraph.runtime.scheduler import Job, prepare_steps
 from flowgraph.steps.approval import require_store
 from flowgraph.steps.signature import UserFunction
 from flowgraph.values.digests import digest
@@ -42,6 +43,23 @@ class Tool(ABC):
         """A stored result is used again only while this is the same."""
         return self.name
 
+    @property
+    def constants(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def described(self) -> Any:
+        """What the user tells the model of it, without any wording of flowgraph's."""
+        return [self.name, self.description, self.parameters]
+
+    def names(self) -> Iterable[str]:
+        """Its own, and those of the steps inside it."""
+        return [self.name]
+
     def prepare(self, run: Run) -> None:  # noqa: B027
         """Raise if the tool cannot work in this run."""
 
@@ -53,13 +71,8 @@ class Tool(ABC):
         return False
 
     @abstractmethod
-    async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> Any:
-        """`identity` tells this call from all others in the run, and is the same after a resume."""
-
-    def perform(self, job: Job, arguments: dict[str, Any], identity: str, call_id: str) -> Awaitable[Any]:
-        """`call`, in a span if the run makes any."""
-        calling, spans = self.call(job, arguments, identity), job.run.spans
-        return traced_tool_call(spans, self.name, call_id, arguments, calling) if spans else calling
+    async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> Any:
+        """`use` is this call as the run stores it."""
 
 
 class ToolSource(ABC):
@@ -119,7 +132,15 @@ class FunctionTool(Tool):
 
     @property
     def definition(self) -> str:
-        return self._user.definition
+        return self._user.definition.code
+
+    @property
+    def constants(self) -> str:
+        return self._user.definition.constants
+
+    @property
+    def version(self) -> str:
+        return self._user.version
 
     def prepare(self, run: Run) -> None:
         if self._user.marks.approval:
@@ -145,11 +166,9 @@ class FunctionTool(Tool):
             args, kwargs = [], {p.name: arguments[p.name] for p in wanted if p.name in arguments}
         return bool(await (rule(*args, **kwargs) if is_async(rule) else on_thread(rule, *args, **kwargs)))
 
-    async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> Any:
+    async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> Any:
         user = self._user
-        return await user.call(
-            job, *user.arrange(arguments | (user.context(job, identity) if user.context_names else {}))
-        )
+        return await user.call(use, *user.arrange(arguments | user.context(use)))
 
 
 class FlowTool(Tool):
@@ -160,6 +179,7 @@ class FlowTool(Tool):
     def __init__(self, program: Program[Any], name: str, description: str) -> None:
         self.program = program
         self.name = name
+        self._own_description = description
         self.description = description or f"Put a request to {name}."
         self.parameters = {
             "type": "object",
@@ -170,18 +190,24 @@ class FlowTool(Tool):
 
     @cached_property
     def definition(self) -> str:
-        return digest(self.name, self.program.body.definition).hex()
+        return digest(self.program.body.definition).hex()
 
     def prepare(self, run: Run) -> None:
-        for node in self.program.body.checks:
-            node.step.prepare(run)
+        prepare_steps((node.step for node in self.program.body.checks), run)
+
+    @property
+    def described(self) -> Any:
+        return [self.name, self._own_description]
+
+    def names(self) -> Iterable[str]:
+        return [self.name, *self.program.body.names()]
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if "request" not in arguments:
             raise ToolError("Bad arguments: 'request' is required.")
         return arguments
 
-    async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> Any:
+    async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> Any:
         result = await self.program.run(arguments["request"], Options())
         result.raise_for_status()
         return result.output
@@ -192,9 +218,7 @@ def as_tool(thing: Any) -> Tool:
         return thing
     if hasattr(type(thing), "as_tool") and isinstance(tool := thing.as_tool(), Tool):
         return tool
-    from flowgraph.integrations.frameworks import foreign_tool  # which builds on this module
-
-    if foreign := foreign_tool(thing):
+    if isinstance(foreign := plugins.foreign_tool(thing), Tool):
         return foreign
     if callable(thing):
         return FunctionTool(thing)

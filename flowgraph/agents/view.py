@@ -11,9 +11,8 @@ from pydantic import BaseModel
 
 from flowgraph.agents.repeats import check_repeats
 from flowgraph.compiler.graph import Reference
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import Found, Many, One, find, last_completed, value_of
+from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.steps.ancestry import Holder, Section, held_before, items_behind
 from flowgraph.values.shown import shown_fields
 from flowgraph.values.text import fields_of

@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from flowgraph import limits
 from flowgraph.blocks.form import Block, Form
-from flowgraph.common.collector import without_collection
 from flowgraph.common.errors import LimitError, StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
@@ -16,12 +15,10 @@ from flowgraph.compiler.lists import Holder, read_to_make
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.schemas import Shape
 from flowgraph.compiler.scope import Scope
-from flowgraph.durable.places import frame_place
-from flowgraph.runtime.frame import Frame, raise_unless_completed
-from flowgraph.runtime.items import Item, Rows
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.items import Rows
 from flowgraph.runtime.outcome import Interrupt
 from flowgraph.runtime.reading import Found, Many, find, origins_of, value_of
+from flowgraph.runtime.scheduler import Frame, Item, Job, raise_unless_completed
 from flowgraph.syntax import ast
 from flowgraph.values.text import brief
 
@@ -106,15 +103,12 @@ class Each(Block):
             raise StepError(self._too_many(len(job.frames) + count))
 
     async def run(self, job: Job) -> Any:
-        tell = partial(_tell_watchers, job)
         try:
             async for lots in self._arrivals(job):
                 await self._make_room(job, sum(lot.size for lot in lots))
-                with without_collection():
-                    for lot in lots:
-                        for item in lot.items:
-                            self._open(job, item, tell)
-                job.slots.grant()
+                for item in (item for lot in lots for item in lot.items):
+                    job.check_not_stopped()
+                    job.open(self.arms[0], item.value, item)
             for frame in reversed(job.frames):  # the last tends to end last, which saves waking for each
                 if frame.status == "running":
                     await frame.ended()
@@ -127,27 +121,15 @@ class Each(Block):
         """Refuse what is past a limit from its size alone, since building it first could take minutes."""
         job.check_not_stopped()
         self.admit(job, count)
-        top, nodes = job.run.top, count * len(self.arms[0].nodes)
-        top.nodes += nodes
+        run, steps = job.run.outermost, count * len(self.arms[0].nodes)
+        run.steps_promised += steps
         try:
-            if top.nodes > limits.nodes:
+            if run.steps_opened + run.steps_promised > limits.nodes:
                 raise LimitError(limits.past("nodes", "The run has too many nodes"))
             if job.frame.item:
                 await asyncio.sleep(0)  # so that the same `each` of the other items adds its share first
         finally:
-            top.nodes -= nodes  # each frame counts its own as it starts
-
-    def _open(self, job: Job, item: Item, on_end: Any) -> None:
-        job.check_not_stopped()
-        frame = Frame(self.arms[0], job.run, job, item.value)
-        frame.item = item
-        frame.path += item.position
-        frame.catches = self._skips
-        frame.tag = _tag
-        frame.on_end = on_end
-        if item.sources and (tip := item.sources[-1].tip) and (tip.ended or 0) > (job.started or 0):
-            frame.tip = tip
-        frame.start()
+            run.steps_promised -= steps  # each frame counts its own as it starts
 
     async def _arrivals(self, job: Job) -> AsyncIterator[list[_Lot]]:
         """All the items at once, or as they leave the `each` before this one if the optimizer started it early."""
@@ -169,7 +151,7 @@ class Each(Block):
         if feed.status != "running":
             ended.put_nowait(None)
         while source := await ended.get():
-            if source.status == "completed" or (source.catches and source.status == "failed"):
+            if source.status == "completed" or (source.owner_catches and source.status == "failed"):
                 yield list(self._items_of(found, source, levels, start, job))
         if feed.status != "completed":
             raise Interrupt("cancelled")
@@ -219,13 +201,3 @@ class Each(Block):
         for item in items:
             if item.value is not None:
                 yield from self._elements(item.value, item, job, levels - 1)
-
-
-def _tag(frame: Frame) -> str:
-    assert frame.item
-    return " ".join([*map(frame_place, frame.item.sources), *(rows.tags[index] for rows, index in frame.item.rows)])
-
-
-def _tell_watchers(job: Job, frame: Frame) -> None:
-    for watcher in job.watchers:
-        watcher(frame)

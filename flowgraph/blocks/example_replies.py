@@ -6,7 +6,7 @@ from flowgraph.blocks.plan import LeadTurn
 from flowgraph.blocks.plan_compiler import Team
 from flowgraph.compiler.examples import Choose, Matching, example_of, plainest
 from flowgraph.models import Request
-from flowgraph.runtime.job import current_job
+from flowgraph.runtime.scheduler import current_job
 from flowgraph.values.text import to_json
 
 _LIST = {

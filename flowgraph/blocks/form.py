@@ -7,8 +7,7 @@ from typing import Any
 from flowgraph.compiler.graph import Body, Node, Step
 from flowgraph.compiler.heading import heading_of
 from flowgraph.compiler.lower import Lowering
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.scheduler import Runnable
 from flowgraph.syntax import ast, nearest
 from flowgraph.syntax.formatter import format_head
 
@@ -110,19 +109,8 @@ class Form:
         return format_head(self.written)
 
 
-class Block(Step):
+class Block(Runnable):
     """A step that hands the scheduler subgraphs and waits for them, holding no slot."""
 
     takes_slot = False
     exports = True
-
-
-def next_round(job: Job, body: Body, input: Any) -> Frame:
-    """A frame that follows the job's last one."""
-    frame = Frame(body, job.run, job, input)
-    number = len(job.frames)
-    frame.previous = job.frames[-1] if number else None
-    frame.path += (number,)
-    frame.tag = str(number)
-    frame.tip = job.tip
-    return frame

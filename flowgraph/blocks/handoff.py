@@ -1,6 +1,7 @@
 """A swarm member's turn: the handoff tool that it is given, and what it leaves for the members after it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from flowgraph.agents.agent_step import AgentStep
@@ -8,10 +9,18 @@ from flowgraph.agents.conversation import Conversation
 from flowgraph.agents.tools import Tool, ToolError, by_wire_name
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node
-from flowgraph.runs.result import Handoff
-from flowgraph.runtime.job import Job
+from flowgraph.durable.work import Work
+from flowgraph.runtime.scheduler import Job
 from flowgraph.syntax.names import canonical
 from flowgraph.values.text import to_json, to_text
+
+
+@dataclass(frozen=True, slots=True)
+class Handoff:
+    source: str
+    target: str
+    message: str
+    context: Any = None
 
 
 class HandoffTool(Tool):
@@ -34,6 +43,10 @@ class HandoffTool(Tool):
             "required": ["agent_name", "message"],
         }
 
+    @property
+    def described(self) -> Any:
+        return [self.name, dict(self._others)]
+
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         target = canonical(str(arguments.get("agent_name")))
         if target not in self._others:
@@ -42,8 +55,10 @@ class HandoffTool(Tool):
             raise ToolError("Bad arguments: 'message' is required.")
         return {"target": target, "message": to_text(arguments["message"]), "context": arguments.get("context")}
 
-    async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> str:
-        job.detail.handoff = Handoff(job.node.name, **arguments)
+    async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> str:
+        findings = job.find(Findings)
+        assert findings
+        findings.handoff = Handoff(job.node.name, **arguments)
         return "Handed off."
 
 
@@ -57,7 +72,7 @@ class Findings:
     @property
     def data(self) -> list[Any]:
         """What the turn found, without the words that join it."""
-        calls = [[a.call.name, a.arguments, a.text] for a in self._conversation.tool_calls.answered]
+        calls = [[a.call.name, a.arguments, a.data] for a in self._conversation.tool_calls.answered]
         handoff = self.handoff and [self.handoff.target, self.handoff.message, self.handoff.context]
         return [calls, [*self._conversation.said], handoff]
 
@@ -82,5 +97,5 @@ class Member(AgentStep):
 
     async def run(self, job: Job) -> Any:
         conversation = self.converse(job, self.prompt(job), self._handoff)
-        job.detail = Findings(conversation)
+        job.attach(Findings(conversation))
         return await conversation.answer()

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flowgraph.blocks.form import Block, Form, next_round
+from flowgraph.blocks.form import Block, Form
 from flowgraph.common.errors import StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Reference, Schema
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.scope import Scope
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import read
+from flowgraph.runtime.scheduler import Job
 from flowgraph.syntax import ast
 from flowgraph.values.text import brief
 
@@ -70,8 +70,7 @@ class Loop(Block):
     async def run(self, job: Job) -> Any:
         value, condition = job.input, self.condition
         for _ in range(self._max):
-            frame = next_round(job, self.arms[0], value)
-            frame.start()
+            frame = job.open(self.arms[0], value)
             value = await frame.outcome()
             if condition:
                 holds = read(condition, frame)

@@ -1,7 +1,7 @@
 """`plan(lead, workers...)`: the lead writes a plan, the plan runs as a flow, and the lead combines what comes back."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any
@@ -10,10 +10,12 @@ from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
 from flowgraph.agents.output import Output
 from flowgraph.agents.prompt import Prompt
+from flowgraph.agents.settings import AgentSettings
 from flowgraph.blocks.form import Form
 from flowgraph.blocks.plan_compiler import NAMES_IN_A_PLAN, Team, compile_plan
 from flowgraph.blocks.plan_data import Plan
 from flowgraph.blocks.plan_prompts import GUIDELINES, answering_prompt, planning_prompt
+from flowgraph.common.errors import StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.compile import compile_step
 from flowgraph.compiler.graph import Body, Node, Schema, Step
@@ -22,9 +24,9 @@ from flowgraph.compiler.scope import Scope
 from flowgraph.models import Model
 from flowgraph.runs.launch import Program
 from flowgraph.runs.result import RunResult
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import Options, check_number
 from flowgraph.runtime.run import Run
+from flowgraph.runtime.scheduler import Job, Runnable, prepare_steps
 from flowgraph.steps.nested import Change, NestedFlow
 from flowgraph.syntax import ast, format_flow
 from flowgraph.syntax.names import canonical
@@ -54,7 +56,7 @@ class PlanSettings:
 
 @dataclass
 class PlanRecord:
-    """A plan job's `detail`."""
+    """Attached to a plan's job."""
 
     plan: Plan
     body: Body
@@ -82,18 +84,20 @@ def plan_block(written: ast.Block, lowering: Lowering, node: Node) -> Step:
         return Unknown()
 
 
-class PlanBlock(Step):
+class PlanBlock(Runnable):
     kind = "plan"
     takes_slot = False
     on_end: Callable[[Job], object] | None = None  # is shown the job, however it ended
 
-    def __init__(self, lead: Agent, workers: Mapping[str, Step], settings: PlanSettings, head: str = "plan") -> None:
+    def __init__(
+        self, lead: AgentSettings, workers: Mapping[str, Step], settings: PlanSettings, head: str = "plan"
+    ) -> None:
         if not (workers or settings.allow_inline_agents):
             raise ValueError("With no workers and no inline agents, no plan is possible.")
         if settings.model_name and not lead.model:
             lead = lead.replace(model=settings.model_name)
         self.head = head
-        self.lead = lead.as_step()
+        self.lead: AgentStep = lead.as_step()
         self._settings = settings
         model = _worker_model(lead, settings.worker_model_name)
         inline = Agent(name="worker", **model) if settings.allow_inline_agents else None
@@ -131,6 +135,10 @@ class PlanBlock(Step):
     def definition(self) -> Any:
         return [self.head, self.lead.definition, *(step.definition for step in self.team.workers.values())]
 
+    @property
+    def tool_names(self) -> Iterable[str]:
+        return [name for step in (self.lead, *self.team.workers.values()) for name in step.tool_names]
+
     def bind(self, scope: Scope) -> None:
         self.lead.bind(scope)
         for name, worker in self.team.workers.items():
@@ -150,9 +158,7 @@ class PlanBlock(Step):
         inline = {"worker": self.team.inline.as_step()} if self.team.inline else {}
         for name, step in (*self.team.workers.items(), *inline.items()):
             try:
-                step.prepare(run)
-                for check in (check for body in step.bodies for check in body.checks):
-                    check.step.prepare(run)
+                prepare_steps([step, *(check.step for body in step.bodies for check in body.checks)], run)
             except Exception as error:
                 error.args = (f"for '{name}', {error}",)
                 raise
@@ -166,28 +172,29 @@ class PlanBlock(Step):
 
     async def _plan_and_answer(self, job: Job) -> Any:
         lead, settings = self.lead, self._settings
-        task = job.frame.task if _sees_task_alone(lead, job) else lead.prompt(job).text
+        task = job.frame.task if _sees_task_alone(lead, job) else lead.text_to_hand_on(job)
 
         def check(plan: Plan) -> dict[str, Any]:
             body, tree = compile_plan(plan, self.team, task)
-            job.detail = PlanRecord(plan, body, format_flow(tree))
+            job.attach(PlanRecord(plan, body, format_flow(tree)))
             return plan.model_dump(exclude_none=True)
 
         prompt = planning_prompt(task, self.team, settings.size_guideline)
         await self._ask(job, "plan", LeadTurn(self._planner, prompt, check, settings.max_plan_attempts - 1, self.team))
-        record: PlanRecord = job.detail
+        if (record := job.find(PlanRecord)) is None:
+            raise StepError("The lead has given no plan.")  # only a survey goes on without one
         options = Options(concurrency=settings.max_concurrent_agents)
-        work = await Program(record.body, record.source, RunResult).run_inline(job, task, options, "work")
+        work = await Program(record.body, record.source, RunResult).run_as_step(job, task, options, "work")
         wanted = record.plan.return_steps or [step.id for step in record.plan.phases[-1].steps]
         outputs = {name: work.outputs.get(name) for name in map(canonical, wanted)}
         return await self._ask(job, "answer", LeadTurn(lead, answering_prompt(task, outputs, work.failures)))
 
     async def _ask(self, job: Job, tag: str, step: Step) -> Any:
         program = Program(compile_step(self.lead.agent.name, step), tag, RunResult)
-        return (await program.run_inline(job, None, Options(), tag)).output
+        return (await program.run_as_step(job, None, Options(), tag)).output
 
 
-class LeadTurn(Step):
+class LeadTurn(Runnable):
     kind = "agent"
 
     def __init__(
@@ -221,7 +228,7 @@ def _with_defaults(model: dict[str, Any], retries: int) -> Change:
     return change
 
 
-def _worker_model(lead: Agent, chosen: str | Model | None) -> dict[str, Any]:
+def _worker_model(lead: AgentSettings, chosen: str | Model | None) -> dict[str, Any]:
     """Workers default to the lead's model. Its key goes along only to the server or provider it was given for."""
     if chosen is None or chosen == lead.model:
         return {name: getattr(lead, name) for name in ("model", "base_url", "api_key", "rate_limit")}

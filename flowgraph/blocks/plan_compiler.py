@@ -8,6 +8,7 @@ from typing import Any
 
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.agent_step import AgentStep
+from flowgraph.agents.delegate import Delegate
 from flowgraph.agents.template import as_literal
 from flowgraph.blocks.each import Each
 from flowgraph.blocks.plan_data import Plan, PlanStep
@@ -18,9 +19,8 @@ from flowgraph.compiler.lower import Lowering, Unknown
 from flowgraph.compiler.schemas import Shape
 from flowgraph.models import InvalidReply, check_schema
 from flowgraph.models.validation import unbounded_patterns
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import One, value_of
-from flowgraph.steps.nested import Delegate
+from flowgraph.runtime.scheduler import Job
 from flowgraph.syntax import FlowError, ast
 from flowgraph.syntax.names import canonical, is_plain
 
@@ -163,7 +163,8 @@ def _worker(step: PlanStep, agents: Mapping[str, Step], team: Team, faults: list
     if not isinstance(worker, AgentStep):
         return Delegate(canonical(step.agent), worker, step.prompt, schema, team.max_retries)
     changes: dict[str, Any] = {"prompt": step.prompt, "context": None, "retries": team.max_retries}
-    return worker.agent.replace(**changes, output=schema or worker.agent.output).as_step()
+    changed: Step = worker.agent.replace(**changes, output=schema or worker.agent.output).as_step()
+    return changed
 
 
 def _unit(step: PlanStep, fanned: set[str]) -> ast.Unit:

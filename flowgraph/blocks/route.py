@@ -10,9 +10,8 @@ from flowgraph.compiler.explain.what_agents_see import listed
 from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.scope import Scope
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import read
+from flowgraph.runtime.scheduler import Job
 from flowgraph.syntax import ast, nearest
 from flowgraph.syntax.names import canonical
 from flowgraph.values.text import brief, plain, to_text
@@ -26,6 +25,7 @@ def _key(value: Any) -> str:
 
 class Route(Block):
     kind = "route"
+    picks_one_arm = True
 
     def __init__(self, written: ast.Block, lowering: Lowering, node: Node) -> None:
         form = Form(written, lowering, node, "route(classify.kind) { bug => fix; else => answer }")
@@ -79,10 +79,7 @@ class Route(Block):
             raise StepError(
                 f"'{self._on.text}' is {brief(value, 200)}, which matches no arm ({keys}). Add an else arm."
             )
-        frame = Frame(arm, job.run, job, job.input)
-        frame.tag = arm.title
-        frame.start()
-        return await frame.outcome()
+        return await job.open(arm, job.input).outcome()
 
 
 def _is_guarded(node: Node, value: Reference) -> bool:

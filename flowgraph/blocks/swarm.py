@@ -1,31 +1,32 @@
 """`swarm(a, b, c)` gives its members turns, each choosing who comes next. docs/patterns.md has its limits."""
 
-import json
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from flowgraph.agents.agent_step import AgentStep
+from flowgraph.agents.delegate import Delegate
 from flowgraph.agents.prompt import Prompt, Worded
 from flowgraph.agents.prompted import Prompted
-from flowgraph.blocks.form import Block, Form, next_round
+from flowgraph.blocks.form import Block, Form
 from flowgraph.blocks.handoff import Findings, Member
 from flowgraph.common.errors import StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Body, Node, Step
 from flowgraph.compiler.lower import Lowering, Unknown
 from flowgraph.compiler.scope import Scope
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
+from flowgraph.durable.work import Work, once
+from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.runtime.slots import Clock
 from flowgraph.steps.ancestry import Section, ancestry
-from flowgraph.steps.nested import Delegate
 from flowgraph.syntax import FlowError, ast, nearest
+from flowgraph.values.digests import Digests, digest
 
 
 class SwarmBlock(Block):
     kind = "swarm"
     exports = False
+    takes_turns = True
 
     def __init__(self, written: ast.Block, lowering: Lowering, node: Node) -> None:
         form = Form(written, lowering, node, "swarm(triage, logs, metrics, max_handoffs=10)")
@@ -77,34 +78,30 @@ class SwarmBlock(Block):
         turns = min(self._max_handoffs + 1, self._max_turns or math.inf)
         return turn.times(1, turns)
 
-    async def run(self, job: Job) -> Any:
-        journal = job.run.journal
-        if journal and (timed_out := journal.begin_step(job, (self.head, self.definition), list(ancestry(job)))):
-            job.replayed = True
-            return json.loads(timed_out[1])
+    def run(self, job: Job) -> Awaitable[Any]:
+        return once(SwarmTurns(job, self))
+
+    async def take_turns(self, job: Job, work: "SwarmTurns") -> Any:
         # A conversation goes on with the member that answered last.
-        spoke_last = next((m.get("name") for m in reversed(job.run.history) if m["role"] == "assistant"), None)
+        spoke_last = next(
+            (m.get("name") for m in reversed(job.run.options.history or ()) if m["role"] == "assistant"), None
+        )
         name = spoke_last if spoke_last in self._members else self._entry
         whole = self._clock(job, "execution_timeout")
         while True:
-            frame = next_round(job, self._members[name], job.input)
             clocks = whole | self._clock(job, "node_timeout")
-            frame.clocks += tuple(clocks.values())
-            frame.start()
-            job.slots.grant()
+            frame = job.open(self._members[name], job.input, clocks=clocks.values())
             await frame.ended()
             late = next((reason for reason, clock in clocks.items() if clock.expired), None)
             if late and frame.status != "completed":
-                return self._at_limit(job, late)
+                return self._at_limit(job, work, late)
             output, turn = await frame.outcome(), frame.jobs[0]
-            if not (handoff := turn.detail.handoff if isinstance(turn.detail, Findings) else None):
+            if not ((findings := turn.find(Findings)) and (handoff := findings.handoff)):
                 return output
             if reason := late or self._limit_reached(job.frames):
-                return self._at_limit(job, reason)
+                return self._at_limit(job, work, reason)
             name = handoff.target
             turn.note("handoff", target=name, message=handoff.message, context=handoff.context)
-            if job.run.listeners:
-                await turn.emit("handoff", target=name, text=handoff.message)
 
     def _clock(self, job: Job, name: str) -> dict[str, Clock]:
         seconds = self._timeouts[name]
@@ -122,7 +119,7 @@ class SwarmBlock(Block):
                 return "repetitive_handoff"
         return None
 
-    def _at_limit(self, job: Job, reason: str) -> str:
+    def _at_limit(self, job: Job, work: "SwarmTurns", reason: str) -> str:
         if self._on_limit == "fail":
             raise StepError(
                 f"The swarm stopped at its limit {reason}, after {len(job.frames)} turns. "
@@ -131,14 +128,37 @@ class SwarmBlock(Block):
         if self._on_limit == "stop":
             for run in job.run.outward():
                 run.stop_reason = reason
-                run.root.stop(cancel=False)
-                if not run.inline:
+                run.stop(False)
+                if not run.is_step:
                     break
-        found = Prompt(_findings(job.frames)).text
-        # A timeout would not strike at the same moment again, and later steps build on this.
-        if self._on_limit == "continue" and reason in self._timeouts and job.run.journal and job.key:
-            job.run.journal.put(job.key, job.node.name, "json", json.dumps(found))
-        return found
+        work.timed_out = self._on_limit == "continue" and reason in self._timeouts
+        return Prompt(_findings(job.frames)).text
+
+
+class SwarmTurns(Work[Any]):
+    """Its turns are stored one by one. It has a record of its own only if a timeout ended it, since that would not
+    strike at the same moment again, and later steps build on what had been found by then.
+    """
+
+    kind = "swarm"
+    is_free = True
+    timed_out = False
+
+    def __init__(self, job: Job, block: SwarmBlock) -> None:
+        super().__init__(job)
+        self._block = block
+
+    def definition(self) -> str:
+        return digest(self._block.definition).hex()
+
+    def given(self, digests: Digests) -> str:
+        return digest([(section.name, digests.of(section.value)) for section in ancestry(self.job)]).hex()
+
+    def perform(self) -> Awaitable[Any]:
+        return self._block.take_turns(self.job, self)
+
+    def encode(self, value: Any) -> str | None:
+        return super().encode(value) if self.timed_out else None
 
 
 def _member(name: str, step: Step, others: dict[str, str]) -> Step:
@@ -156,14 +176,12 @@ def _member(name: str, step: Step, others: dict[str, str]) -> Step:
 
 def _findings(turns: Sequence[Frame]) -> list[Section]:
     """A member that is a flow has no findings of its own, so those are the outputs of its steps."""
-    found = [
-        Section("turn", job.node.name, Worded(job.detail.data, job.detail.__str__))
-        if isinstance(job.detail, Findings)
-        else Section("turn", job.node.name, job.value)
-        for turn in turns
-        for job in (turn.jobs if isinstance(turn.jobs[0].detail, Findings) else turn.walk())
-        if isinstance(job.detail, Findings) or (job.status == "completed" and job.node.step.takes_slot)
-    ]
+    found = []
+    for job in (job for turn in turns for job in (turn.jobs if turn.jobs[0].find(Findings) else turn.walk())):
+        if findings := job.find(Findings):
+            found.append(Section("turn", job.node.name, Worded(findings.data, findings.__str__)))
+        elif job.status == "completed" and job.node.step.takes_slot:
+            found.append(Section("turn", job.node.name, job.value))
     return [section for section in found if not _is_blank(section.value)]
 
 

@@ -8,8 +8,7 @@ from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node
 from flowgraph.compiler.lower import Lowering
 from flowgraph.compiler.scope import Scope
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.scheduler import Job
 from flowgraph.syntax import ast
 
 
@@ -33,10 +32,7 @@ class Try(Block):
 
     async def run(self, job: Job) -> Any:
         for arm in self.arms:
-            frame = Frame(arm, job.run, job, job.input)
-            frame.tag, frame.catches, frame.tip = arm.title, arm.caught, job.tip
-            frame.previous = job.frames[-1] if job.frames else None
-            frame.start()
+            frame = job.open(arm, job.input)
             value = await frame.outcome()
             if frame.status == "completed":
                 break

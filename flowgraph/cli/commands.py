@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from typing import Annotated, Any
 
@@ -18,9 +19,11 @@ from flowgraph.cli.sketch import inspected, is_flow_text
 from flowgraph.cli.tasks import Format, TaskFile
 from flowgraph.cli.terminal import answer, as_json_text, say, warn
 from flowgraph.common.errors import StoreError
+from flowgraph.durable.refusals import EditError
 from flowgraph.flow import Flow
 from flowgraph.models import ModelError
 from flowgraph.render import DrawError
+from flowgraph.runs.result import RunError
 from flowgraph.runtime.options import Options
 from flowgraph.workflow.inputs import InputError, using
 from flowgraph.workflow.loader import Workflow
@@ -44,7 +47,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="flowgraph")
     except (ValueError, StoreError, ModelError, DrawError, ImportError) as error:  # an ImportError names an extra
-        say(str(error))
+        cause = error.cause if isinstance(error, RunError) else None
+        say(cause.worded(command_line=True) if isinstance(cause, EditError) else str(error))
         sys.exit(BAD_INPUT)
 
 
@@ -85,11 +89,14 @@ def run(
     tasks: Annotated[
         str | None, Option(help="A batch: a run for each line, or each CSV or JSON Lines row.", metavar="PATH")
     ] = None,
+    key: Annotated[str | None, Option(help="What identifies a task of a batch.", metavar="COLUMN")] = None,
     format: Annotated[Format | None, Option(help="How to read tasks, if not by the file's ending.")] = None,
     encoding: Annotated[str | None, Option(help="The task file's, if not UTF-8.", metavar="NAME")] = None,
     header_line: Annotated[int | None, Option(help="Where a CSV file's header is.", min=1, metavar="N")] = None,
     run_totals: Annotated[bool, Option("--run-totals", help="Run a last CSV row that looks like totals.")] = False,
     output: flags.Results = None,
+    redo: flags.Redo = None,
+    keep: flags.Keep = False,
     image: flags.Images = None,
     model: flags.Model = None,
     api_key_env: flags.KeyVariable = None,
@@ -117,7 +124,7 @@ def run(
     options = _run_options(locals())
     from flowgraph.cli.batch import item_fields, run_batch, task_fields
     from flowgraph.cli.invocation import Batch, Invocation
-    from flowgraph.cli.running import Manner, run_task
+    from flowgraph.cli.running import ThisCommand, run_task
     from flowgraph.runtime.run import new_run_id
 
     if is_flow_text(file):
@@ -126,9 +133,13 @@ def run(
         raise InputError("Give only one of TASK, --task-file and --tasks.")
     if output and not tasks:
         raise InputError("-o is for --tasks. A single run's answer goes to standard output.")
+    if key and not tasks:
+        raise InputError("--key is for --tasks.")
+    if (redo or keep) and run_id is None:
+        raise InputError("--redo and --keep are for a stored run. Name it with --run-id, or use `flowgraph resume`.")
     invocation = Invocation(file, new_run_id() if run_id is None else run_id, store, options, model, api_key_env)
     source = TaskFile(tasks or task_file or "-", format, encoding, header_line, run_totals)
-    manner = Manner(as_json, quiet, may_ask=not no_ask)
+    command = ThisCommand(as_json, quiet, not no_ask, redo=redo or (), keep=keep)
     if dry_run:
         from flowgraph.cli.dry_run import show_prompts
 
@@ -136,8 +147,8 @@ def run(
         rows = source.rows(task_fields(flow)) if tasks else source.as_one_row(task, item_fields(flow))
         raise typer.Exit(show_prompts(flow, rows, options, as_json))
     if tasks:
-        raise typer.Exit(run_batch(invocation, Batch(source, output), manner))
-    raise typer.Exit(run_task(invocation, lambda flow: source.as_one_row(task, item_fields(flow))[0].task, manner))
+        raise typer.Exit(run_batch(invocation, Batch(source, output, key), command))
+    raise typer.Exit(run_task(invocation, lambda flow: source.as_one_row(task, item_fields(flow))[0].task, command))
 
 
 @app.command()
@@ -151,6 +162,8 @@ def resume(
     retry_failed: Annotated[bool, Option("--retry-failed", help="Try again what skip or try went on from.")] = False,
     file: Annotated[str | None, Option(metavar="PATH", help="The workflow file, if it has moved.")] = None,
     output: flags.Results = None,
+    redo: flags.Redo = None,
+    keep: flags.Keep = False,
     image: flags.Images = None,
     model: flags.Model = None,
     api_key_env: flags.KeyVariable = None,
@@ -171,12 +184,12 @@ def resume(
     """Carry a stored run or batch on, with the options that it had unless they are given again."""
     options = _run_options(locals())
     from flowgraph.cli.resuming import Verdicts, resume_run
-    from flowgraph.cli.running import Manner
+    from flowgraph.cli.running import ThisCommand
 
     verdicts = Verdicts(approve or (), reject or (), reason, approve_all)
-    manner = Manner(as_json, quiet, not no_ask, retry_failed)
+    command = ThisCommand(as_json, quiet, not no_ask, retry_failed, redo or (), keep)
     changes = {"model": model, "key_variable": api_key_env, "file": file, "output": output}
-    raise typer.Exit(resume_run(run, store, verdicts, manner, options=options, **changes))
+    raise typer.Exit(resume_run(run, store, verdicts, command, options=options, **changes))
 
 
 def _inspect(file: str, imports: bool) -> Workflow[Flow]:
@@ -236,15 +249,15 @@ def runs(
 ) -> None:
     """List the stored runs, newest first. A batch is one row."""
     from flowgraph.cli import history
-    from flowgraph.store.store import Store, store_path
+    from flowgraph.store.opening import open_store, store_path
 
     age = None if prune is None else history.seconds_in(prune)
     pruned, names, listed = 0, [], []
     if store or store_path(True).exists():
-        with Store.open(store or True, create=False) as opened:
+        with open_store(store or True, create=False) as opened:
             if age is None:
-                names = history.newest_names(opened, limit + 1)
-                listed = [history.overview(opened, name) for name in names[:limit]]
+                names = opened.newest(limit + 1)
+                listed = [history.overview(opened, history.find_named(opened, name)) for name in names[:limit]]
             else:
                 pruned = opened.prune(age)
     if age is not None:
@@ -262,17 +275,29 @@ def runs(
 def show(
     run: flags.Run,
     full: Annotated[bool, Option("--full", help="Every step, with its prompts and replies.")] = False,
+    follow: Annotated[bool, Option("--follow", help="Print its events as JSON Lines, until it stops running.")] = False,
     store: flags.StorePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show a stored run: its steps, its error, what waits for approval, and its output."""
     from flowgraph.cli import history
-    from flowgraph.store.store import Store
+    from flowgraph.runs import stored_trace
 
-    with Store.open(store or True, create=False) as opened:
-        if as_json:
-            return answer(as_json_text(history.details(opened, run, in_full=full)))
-        answer("\n\n".join(history.report(opened, run, store, in_full=full)))
+    if follow and full:
+        raise InputError("--follow prints events, which hold no prompts. Leave out --full.")
+    parts: Iterator[str]
+    from flowgraph.store.opening import open_store
+
+    with open_store(store or True, create=False) as opened:
+        if follow:
+            events = stored_trace.follow(opened, history.run_named(opened, run))
+            parts = (as_json_text(event.to_dict(), indent=None) for event in events)
+        elif as_json:
+            parts = history.as_json(opened, run, in_full=full)
+        else:
+            parts = ("\n" * bool(n) + part for n, part in enumerate(history.report(opened, run, store, in_full=full)))
+        for part in parts:
+            answer(part)
 
 
 @app.command()
@@ -286,9 +311,9 @@ def view(
     """Write a stored run as one HTML page that needs no network, or as a diagram."""
     from flowgraph.cli import history
     from flowgraph.render.drawable import TracedRun
-    from flowgraph.store.store import Store
+    from flowgraph.store.opening import open_store
 
-    with Store.open(store or True, create=False) as opened:
+    with open_store(store or True, create=False) as opened:
         traced = TracedRun(history.trace_named(opened, run))
     with using(output, "write"):
         (traced.view if output.lower().endswith((".html", ".htm")) else traced.draw)(output)

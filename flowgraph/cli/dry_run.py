@@ -22,17 +22,17 @@ from flowgraph.blocks.handoff import HandoffTool
 from flowgraph.cli import terminal
 from flowgraph.cli.exits import DONE, FAILED
 from flowgraph.cli.rows import Row, Rows
-from flowgraph.common.usage import Usage
 from flowgraph.compiler.examples import example_of
 from flowgraph.compiler.graph import Body, Node, Reference
 from flowgraph.compiler.schemas import Shape
-from flowgraph.durable.places import with_path
 from flowgraph.flow import Flow
 from flowgraph.models import Model, ModelError, OnToken, Reply, Request
 from flowgraph.render.text import counted, one_line
 from flowgraph.runs.result import RunError, SetupError
-from flowgraph.runtime.executors import Resources
-from flowgraph.runtime.job import Job, current_job
+from flowgraph.runtime.events import with_path
+from flowgraph.runtime.executors import Pretender, Resources
+from flowgraph.runtime.scheduler import Job, current_job
+from flowgraph.runtime.usage import Usage
 from flowgraph.values.text import to_json, to_text
 
 _MOST_TROUBLES = 10
@@ -51,11 +51,10 @@ class Prompt:
     schema: dict[str, Any] | None
 
 
-class _Rehearsal(Model):
+class _Rehearsal(Model, Pretender):
     """Both the model and the executor of a dry run."""
 
     name = "dry-run"
-    dry = True
 
     def __init__(self, body: Body, line: int) -> None:
         self.prompts: list[Prompt] = []

@@ -24,13 +24,12 @@ class Direction(StrEnum):
 
 
 def _run_names(incomplete: str) -> list[str]:
-    from flowgraph.cli.history import newest_names
     from flowgraph.common.errors import StoreError
-    from flowgraph.store.store import Store
+    from flowgraph.store.opening import open_store
 
     try:
-        with Store.open(True, create=False) as store:
-            return [name for name in newest_names(store, 50) if name.startswith(incomplete)]
+        with open_store(True, create=False) as store:
+            return [name for name in store.newest(50) if name.startswith(incomplete)]
     except StoreError:
         return []
 
@@ -57,6 +56,10 @@ KeyVariable = Annotated[str | None, Option(metavar="NAME", help="The environment
 Results = Annotated[
     str | None, Option("--output", "-o", metavar="PATH", help="A batch's results: .jsonl, .csv or .tsv.")
 ]
+Redo = Annotated[
+    list[str] | None, Option(metavar="STEP", help="Do this step's or tool's effects again where an edit changes them.")
+]
+Keep = Annotated[bool, Option("--keep", help="Keep finished effects, and all they were built on, despite an edit.")]
 Concurrency = Annotated[int | None, Option(metavar="N", help="Steps in flight at once (16).")]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", help="For the run, or for each task of a batch.")]
 StepTimeout = Annotated[float | None, Option(metavar="SECONDS", help="For each step.")]

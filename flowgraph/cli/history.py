@@ -4,23 +4,32 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from flowgraph.cli.invocation import command
-from flowgraph.cli.terminal import describe_request, indented, readable, table
-from flowgraph.common.usage import Usage
-from flowgraph.durable.approvals import pending_in
-from flowgraph.durable.places import with_path
+from flowgraph.cli.terminal import as_json_text, describe_request, indented, readable, table
+from flowgraph.durable.requests import pending_in
+from flowgraph.durable.run_rows import task_of
 from flowgraph.render.text import dollars, duration, one_line, totals
+from flowgraph.runs.batch_record import settings_of
+from flowgraph.runs.resuming import find
+from flowgraph.runs.stored_trace import stored_trace
 from flowgraph.runs.trace import Trace, prompt_text, usages
-from flowgraph.store.store import Store, StoredRun
-from flowgraph.values.text import to_text
+from flowgraph.runtime.events import with_path
+from flowgraph.runtime.usage import Usage
+from flowgraph.store.interface import Store
+from flowgraph.store.rows import StoredBatch, StoredRun
+from flowgraph.store.texts import Unpacker
+from flowgraph.values.errors import Unreadable
+from flowgraph.values.text import plain, to_text
 from flowgraph.workflow.inputs import InputError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_WORST_FIRST = ("running", "killed", "cancelled", "failed", "paused", "stopped", "completed")
+_WORST_FIRST = ("running", "killed", "cancelled", "failed", "paused", "not started", "stopped", "completed")
 _MOST_STEPS = 60
+_ROWS_A_TABLE = 1000
 
 
 def seconds_in(age: str) -> float:
@@ -29,63 +38,68 @@ def seconds_in(age: str) -> float:
     return float(found[1]) * _SECONDS[found[2]]
 
 
-def find_runs(store: Store, name: str) -> list[StoredRun]:
-    """The run of that id, or a batch's runs, oldest first. `last` is the one most recently worked on."""
-    return _current(_all_runs(store, name))
+def find_named(store: Store, name: str) -> StoredRun | StoredBatch:
+    """`last` is the run or batch most recently worked on, unless one has that id."""
+    is_last = name == "last" and not (store.run(name) or store.batch(name))
+    return find(store, next(iter(store.newest(1)), name) if is_last else name)
 
 
-def _all_runs(store: Store, name: str) -> list[StoredRun]:
-    found = store.runs("id = ?", name) or store.runs("batch = ?", name)[::-1]
-    if not found and name == "last" and (newest := newest_names(store, 1)):
-        return _all_runs(store, newest[0])
-    return found or [store.run(name)]  # which words the error
-
-
-def _current(runs: list[StoredRun]) -> list[StoredRun]:
-    """Without the rows that have since been taken out of a batch's file, or mended."""
-    editions = [((latest_origin([run]) or {}).get("batch") or {}).get("edition") for run in runs]
-    latest = editions[max(range(len(runs)), key=lambda number: runs[number].updated)]
-    return [run for run, edition in zip(runs, editions, strict=True) if edition == latest]
-
-
-def is_batch(runs: Sequence[StoredRun], name: str) -> bool:
-    return runs[0].id != name and runs[0].batch is not None
-
-
-def newest_names(store: Store, most: int) -> list[str]:
-    query = "SELECT coalesce(batch, id) FROM runs GROUP BY 1 ORDER BY max(updated) DESC LIMIT ?"
-    return [name for (name,) in store.execute(query, most)]
-
-
-def latest_origin(runs: Sequence[StoredRun]) -> dict[str, Any] | None:
-    origin = max(runs, key=lambda run: run.updated).settings.get("origin")
+def origin_of(store: Store, found: StoredRun | StoredBatch) -> dict[str, Any] | None:
+    """How the command line built its flow. A task of a batch has the batch's, until it is resumed alone."""
+    if isinstance(found, StoredBatch):
+        origin = settings_of(store, found)["origin"]
+    elif not (origin := Unpacker(store).column(found.settings).get("origin")) and (
+        batch := store.batch(found.batch or "")
+    ):
+        return origin_of(store, batch)
     return origin if isinstance(origin, dict) and "file" in origin else None
 
 
-def overview(store: Store, name: str) -> dict[str, Any]:
+def overview(store: Store, found: StoredRun | StoredBatch) -> dict[str, Any]:
     """A run or a batch as JSON values."""
-    runs = _current(paid_for := _all_runs(store, name))
-    first, origin, batch = runs[0], latest_origin(runs), is_batch(runs, name)
-    run_id = (first.batch if batch else None) or first.id
-    counts = Counter(_status(store, run) for run in runs)
+    texts, origin = Unpacker(store), origin_of(store, found)
+    first = found if isinstance(found, StoredRun) else next(store.runs_of(found), None)
     described = {
-        "run_id": run_id,
-        "status": min(counts, key=_WORST_FIRST.index),
-        "updated": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(max(run.updated for run in runs))),
-        "flow": first.flow,
+        "run_id": found.id,
+        "status": "",
+        "updated": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(found.updated)),
+        "flow": texts.column(first.flow) if first else "",
         "file": origin and origin["file"],
-        "usage": sum(map(store.usage, paid_for), Usage()).to_dict(),
     }
-    if not batch:
-        return described | {"task": first.task}
-    if origin and origin["batch"] and (unstarted := origin["batch"]["size"] - len(runs)) > 0:
-        counts["not started"] = unstarted
-        described["status"] = "cancelled" if described["status"] in ("completed", "stopped") else described["status"]
-    return described | {"tasks": dict(counts)} | ({"status": "running"} if store.is_live(run_id) else {})
+    if isinstance(found, StoredRun):
+        status = _status(store, found.status, found.owner)
+        return described | {"status": status, "usage": found.usage.to_dict(), "task": _task(store, found)}
+    by_owner, usage = store.tally(found)
+    counts: Counter[str] = Counter()
+    for (status, owner), count in by_owner.items():
+        counts[_status(store, status, owner)] += count
+    counts["not started"] += max((found.size or 0) - counts.total(), 0)
+    status = "running" if store.is_live(found.owner) else min(+counts, key=_WORST_FIRST.index, default="completed")
+    status = "cancelled" if status == "not started" else status
+    return described | {"status": status, "usage": usage.to_dict(), "tasks": dict(+counts)}
 
 
-def _status(store: Store, run: StoredRun) -> str:
-    return "killed" if run.status == "running" and not store.is_live(run.id) else run.status
+def _status(store: Store, status: str, owner: str | None) -> str:
+    return (
+        "not started"
+        if status == "waiting"
+        else "killed"
+        if status == "running" and not store.is_live(owner)
+        else status
+    )
+
+
+def _task(store: Store, run: StoredRun) -> Any:
+    texts = Unpacker(store)
+    try:
+        return plain(task_of(run, texts))
+    except Unreadable:  # its class is in the program that ran it
+        return texts.column(run.task)
+
+
+def _summary(store: Store, run: StoredRun) -> dict[str, Any]:
+    """`Result.to_dict()` as of the run's last ending, if it has had one."""
+    return dict(Unpacker(store).column(run.summary)) if run.summary else {}
 
 
 def listing(overviews: Sequence[dict[str, Any]]) -> str:
@@ -113,32 +127,46 @@ def _tally(counts: dict[str, int]) -> str:
     return f"{sum(counts.values()):,} tasks: " + ", ".join(f"{count:,} {status}" for status, count in counts.items())
 
 
+def run_named(store: Store, name: str) -> StoredRun:
+    if isinstance(found := find_named(store, name), StoredRun):
+        return found
+    example = "".join(f", such as {run.id}" for run in islice(store.runs_of(found), 1))
+    raise InputError(f"'{name}' is a batch. Name one of its runs{example}; `show --full` lists them.")
+
+
 def trace_named(store: Store, name: str) -> Trace:
-    runs = find_runs(store, name)
-    if is_batch(runs, name):
-        raise InputError(f"'{name}' is a batch. Name one of its runs, such as {runs[0].id}; `show --full` lists them.")
-    if (trace := store.trace(runs[0])) is None:
-        raise InputError(f"The run '{runs[0].id}' has no trace yet: it is running, or was killed and not resumed.")
+    if (trace := stored_trace(store, run := run_named(store, name))) is None:
+        raise InputError(f"The run '{run.id}' has no trace, since no step of it has started.")
     return trace
 
 
-def details(store: Store, name: str, *, in_full: bool = False) -> dict[str, Any]:
-    runs, described = find_runs(store, name), overview(store, name)
-    pending = [request.to_dict() | {"run_id": run.id} for run in runs for request in pending_in(store, run)]
-    if "tasks" not in described:
-        current = {"total_usage": described["usage"], "pending": pending}  # the summary's are as of its last ending
-        return runs[0].summary | described | current | ({"trace": store.trace(runs[0])} if in_full else {})
-    members = [
-        {"run_id": run.id, "status": _status(store, run), "task": run.task}
-        | {part: run.summary.get(part) for part in ("output", "error")}
-        for run in runs
-    ]
-    return described | {"runs": members, "pending": pending}
+def _members(store: Store, batch: StoredBatch, but: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    for run in store.runs_of(batch, but):
+        summary = _summary(store, run)
+        described = {"run_id": run.id, "status": _status(store, run.status, run.owner), "task": _task(store, run)}
+        yield described | {part: summary.get(part) for part in ("output", "error")}
+
+
+def as_json(store: Store, name: str, *, in_full: bool) -> Iterator[str]:
+    """The lines of `flowgraph show --json`. A batch's runs come one by one, since there may be millions."""
+    found = find_named(store, name)
+    described = overview(store, found)
+    described["pending"] = [request.to_dict() | {"run_id": run_id} for run_id, request in pending_in(store, found)]
+    if isinstance(found, StoredRun):
+        trace = {"trace": stored_trace(store, found)} if in_full else {}
+        yield as_json_text(_summary(store, found) | described | {"total_usage": described["usage"]} | trace)
+        return
+    line = as_json_text(described).removesuffix("\n}") + ',\n  "runs": ['
+    for number, member in enumerate(_members(store, found)):
+        yield line + "," * bool(number)
+        line = "    " + as_json_text(member, indent=None)
+    yield line + "\n  ]\n}"
 
 
 def report(store: Store, name: str, store_option: str | None, *, in_full: bool) -> Iterator[str]:
     """The paragraphs of `flowgraph show`."""
-    runs, described = find_runs(store, name), details(store, name)
+    found = find_named(store, name)
+    described = (_summary(store, found) if isinstance(found, StoredRun) else {}) | overview(store, found)
     facts = [
         ("Run", described["run_id"]),
         ("Status", described["status"] + (f" ({described['stop_reason']})" if described.get("stop_reason") else "")),
@@ -147,33 +175,54 @@ def report(store: Store, name: str, store_option: str | None, *, in_full: bool) 
         ("Flow", described["flow"]),
         ("Tasks", _tally(described["tasks"])) if "tasks" in described else ("Task", to_text(described["task"])),
         ("Usage", " · ".join(totals(Usage.from_dict(described["usage"])))),
+        ("Kept", ", ".join(described.get("kept", ()))),
     ]
     yield table([(label, one_line(fact)) for label, fact in facts if fact])
-    if "tasks" in described:
-        listed = [run for run in described["runs"] if in_full or run["status"] != "completed"]
-        rows = [
-            (r["run_id"], r["status"], one_line(to_text(r["task"]), 40), one_line(r["error"] or "")) for r in listed
-        ]
-        yield from _cut([("RUN", "STATUS", "TASK", "ERROR"), *rows], in_full) if rows else ()
-    elif trace := store.trace(runs[0]):
-        yield from _cut([("STEP", "STATUS", "TIME", "TOKENS", "OUTPUT"), *_steps(trace)], in_full)
-        yield from _exchanges(trace) if in_full else ()
-    if "tasks" not in described and runs[0].status == "running" and (kept := store.record_counts(runs[0])):
-        yield from _cut([("STEP", "RESULTS STORED"), *((one_line(step, 60), f"{n:,}") for step, n in kept)], in_full)
+    if isinstance(found, StoredBatch):
+        yield from _tasks_listed(store, found, described["tasks"], in_full)
+    else:
+        yield from _steps_listed(store, found, in_full)
     if described.get("error"):
         yield f"Error\n{indented(described['error'])}"
-    yield from (describe_request(request) for run in runs for request in pending_in(store, run))
+    is_waiting = False
+    for _, request in pending_in(store, found):
+        is_waiting = True
+        yield describe_request(request)
     if described.get("output") is not None:
         yield f"Output\n{indented(readable(described['output']))}"
     unfinished = described["status"] in ("killed", "cancelled", "failed")
-    if described["file"] and (unfinished or described["status"] == "paused" or described["pending"]):
+    if described["file"] and (unfinished or described["status"] == "paused" or is_waiting):
         more = [] if unfinished else ["--approve", "ID"]
         yield f"To carry on: {command('resume', described['run_id'], store_option, *more)}"
 
 
+def _tasks_listed(store: Store, batch: StoredBatch, counts: dict[str, int], in_full: bool) -> Iterator[str]:
+    troubled = sum(count for status, count in counts.items() if status not in ("completed", "not started"))
+    members = (
+        _members(store, batch)
+        if in_full
+        else islice(_members(store, batch, ("completed", "waiting")), min(troubled, _MOST_STEPS))
+    )
+    while page := list(islice(members, _ROWS_A_TABLE)):
+        rows = [(r["run_id"], r["status"], one_line(to_text(r["task"]), 40), one_line(r["error"] or "")) for r in page]
+        yield table([("RUN", "STATUS", "TASK", "ERROR"), *rows]) + _more(0 if in_full else troubled - len(rows))
+
+
+def _steps_listed(store: Store, run: StoredRun, in_full: bool) -> Iterator[str]:
+    if trace := stored_trace(store, run):
+        yield from _cut([("STEP", "STATUS", "TIME", "TOKENS", "OUTPUT"), *_steps(trace)], in_full)
+        yield from _exchanges(trace) if in_full else ()
+    if run.status == "running" and (kept := store.record_counts(run)):
+        yield from _cut([("STEP", "RESULTS STORED"), *((one_line(step, 60), f"{n:,}") for step, n in kept)], in_full)
+
+
+def _more(count: int) -> str:
+    return f"\n… and {count:,} more, which --full shows." if count > 0 else ""
+
+
 def _cut(rows: Sequence[Sequence[str]], in_full: bool) -> Iterator[str]:
     more = 0 if in_full else max(len(rows) - 1 - _MOST_STEPS, 0)
-    yield table(rows[: len(rows) - more]) + (f"\n… and {more:,} more, which --full shows." if more else "")
+    yield table(rows[: len(rows) - more]) + _more(more)
 
 
 def _steps(trace: Trace) -> Iterator[Sequence[str]]:

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from flowgraph.cli.tasks import TaskFile
 from flowgraph.cli.terminal import warn
-from flowgraph.common.usage import Usage
 from flowgraph.flow import Flow
 from flowgraph.models import resolve_model
+from flowgraph.runtime.usage import Usage
 from flowgraph.workflow.inputs import InputError
 from flowgraph.workflow.loader import Loader, secret_in
 
@@ -23,8 +23,7 @@ from flowgraph.workflow.loader import Loader, secret_in
 class Batch:
     tasks: TaskFile
     output: str | None = None
-    size: int = 0
-    edition: str = ""  # tells the tasks of the file as it is now from those that were taken out of it
+    key: str | None = None  # the column that identifies a task
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Invocation:
                     f"This run's {flag} has credentials in its address, so it was not stored. Give it again."
                 )
         options = origin["options"] | options
-        batch = origin["batch"] and Batch(**origin["batch"] | {"tasks": TaskFile(**origin["batch"]["tasks"])})
+        batch = (batch := origin["batch"]) and Batch(TaskFile(**batch["tasks"]), batch["output"], batch.get("key"))
         # The key was given for the stored model, and goes to no other.
         key_variable = origin["key_variable"] if model in (None, origin["model"]) else None
         return cls(origin["file"], run_id, store, options, model or origin["model"], key_variable, batch)

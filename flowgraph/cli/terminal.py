@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from flowgraph.durable.approvals import Pending, Reject
-from flowgraph.durable.places import with_path
+from flowgraph.durable.requests import Pending, Reject
 from flowgraph.render.text import printable
+from flowgraph.runtime.events import with_path
 from flowgraph.syntax import FlowError
 from flowgraph.values.text import brief, plain
 from flowgraph.workflow.inputs import using

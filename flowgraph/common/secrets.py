@@ -24,6 +24,11 @@ def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
             yield value.removeprefix("Bearer ")
 
 
+def is_credential(option: tuple[str, Any]) -> bool:
+    """Of an option that is passed to a provider, given as its name and its value."""
+    return option[0] in ("extra_headers", "headers", "extra_query") or any(secrets_in(dict([option])))
+
+
 def ambient_secrets() -> list[str]:
     """The keys in the environment."""
     settings = {name: value for name, value in os.environ.items() if not _NAMES_A_FIELD.fullmatch(f"{name}={value}")}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from flowgraph.common.collector import without_collection
+from flowgraph.compiler.addresses import give_addresses
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Body, Step
 from flowgraph.compiler.lower import BlockBuilder, Lowering
@@ -24,6 +25,7 @@ def compile_flow(
     bind_body(body, problems)
     problems.check()
     _complete(body)
+    give_addresses(body)
     return body
 
 
@@ -39,6 +41,6 @@ def _complete(body: Body) -> None:
     body.barrier = any(node.step.barrier for node in body.nodes)
     body.bounds = Bounds.total(node.step.bounds(node) for node in body.nodes)
     inside = (check for node in body.nodes for inner in node.step.bodies for check in inner.checks)
-    own = (node for node in body.nodes if type(node.step).prepare is not Step.prepare)
+    own = (node for node in body.nodes if node.step.needs_preparing)
     body.checks = list({node.step: node for node in (*own, *inside)}.values())
     optimize(body)

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property
+from typing import Any, Literal
 
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.heading import Heading
 from flowgraph.syntax.ast import Position, Word
 
-if TYPE_CHECKING:
-    from flowgraph.compiler.schedule import Schedule, Timing
-    from flowgraph.compiler.scope import Scope
-    from flowgraph.runtime.job import Job
-    from flowgraph.runtime.run import Run
-
 Schema = dict[str, Any]
 
 
 class Step:
-    """What a node does. Agents, functions and blocks each tell the compiler and the scheduler about themselves here."""
+    """What the compiler knows of an agent, a function or a block. What it does when it runs is a subclass's business."""
 
     kind = "step"
     description = ""
@@ -31,6 +26,8 @@ class Step:
     exports = False  # the steps in its arms can be named from outside, and agents see them in its place
     fans_out = False  # its body runs for many items at once
     repeats = False  # its body runs in rounds, each seeing those before
+    takes_turns = False  # its bodies run one after another, as often as they choose, and it deals with their failures
+    picks_one_arm = False  # only one of its arms runs
     hands_on = False  # its output is its input
     shown = True  # agents see its output
     source: Reference | None = None  # the list that it fans out over
@@ -63,6 +60,16 @@ class Step:
         return any(body.barrier for body in self.bodies)
 
     @property
+    def needs_preparing(self) -> bool:
+        """Whether a run must check something for it, such as a key, before any step starts."""
+        return False
+
+    @property
+    def tool_names(self) -> Iterable[str]:
+        """Its tools, and the steps inside those, as far as they are known before a run."""
+        return ()
+
+    @property
     def weight(self) -> float:
         """Its expected time, in model calls."""
         return max((body.timing.length for body in self.bodies), default=0.1)
@@ -71,10 +78,6 @@ class Step:
     def definition(self) -> Any:
         """JSON that changes when the step is edited."""
         return [self.kind, self.head, *(body.definition for body in self.bodies)]
-
-    def bind(self, scope: Scope) -> None:
-        """Tell `scope` what the step reads, and report the mistakes in that."""
-        scope.read_input()
 
     def advice(self, node: Node) -> Iterable[str]:
         """Warnings of what compiles, but is likely to fail or to be wasted after calls are paid for."""
@@ -91,12 +94,6 @@ class Step:
         """For a step that prompts a model and does not read all its ancestors, what the prompt holds."""
         return None
 
-    def prepare(self, run: Run) -> None:
-        """Raise if the step is bound to fail in this run. Called before any step starts."""
-
-    async def run(self, job: Job) -> Any:
-        raise NotImplementedError
-
 
 class Pass(Step):
     kind = "pass"
@@ -107,9 +104,6 @@ class Pass(Step):
     @property
     def weight(self) -> float:
         return 0.0
-
-    async def run(self, job: Job) -> Any:
-        return job.input
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +130,8 @@ class Node:
     named: bool = True  # false for `pass` and for an unlabelled block whose steps stand for it
     step_name: str | None = None  # its key among the flow's steps
     id: str = ""  # the name, numbered from its second use in the body
-    place: str = ""  # like `id`, but unchanged by edits elsewhere in the body
+    address: str = ""  # by which a store knows it; see `addresses.py`
+    nesting: str = ""  # the kinds of the blocks around it
     rank: int = 0  # in topological order
     parents: tuple[Node, ...] = field(default=(), repr=False)
     children: tuple[Node, ...] = field(default=(), repr=False)
@@ -161,6 +156,42 @@ class Node:
         return sorted(seen, key=lambda node: node.index)
 
 
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """A node's waits, where they differ from "all its ancestors"."""
+
+    done: frozenset[Node] = frozenset()  # these have finished
+    settled: frozenset[Node] = frozenset()  # these and all their ancestors have finished
+    feed: Node | None = None  # this `each` has started, and hands over its items one by one
+
+    @property
+    def nodes(self) -> list[Node]:
+        return sorted({*self.done, *self.settled, *filter(None, [self.feed])}, key=lambda node: node.index)
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    waits: dict[Node, Wait] = field(default_factory=dict)
+    remaining: dict[Node, float] = field(default_factory=dict)  # the longest path from a node's start to the end
+    length: float = 0.0
+
+    def before(self, node: Node) -> list[Node]:
+        return self.waits[node].nodes if node in self.waits else list(node.parents)
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A graph of counters. Vertices below `len(priorities)` are nodes; the rest are joins, which take no time.
+
+    Joins keep it linear in the flow's size: "all ancestors" is one edge even after some of them were let go early.
+    """
+
+    counts: list[int]
+    followers: list[list[int]]
+    starts: list[int]
+    priorities: list[float]
+
+
 @dataclass(eq=False, repr=False)
 class Body:
     """A flow, or one body or arm of a block: a DAG and a scope."""
@@ -176,7 +207,7 @@ class Body:
     exports: dict[str, Node] = field(default_factory=dict)  # name -> the last-written node that is or holds it
     barrier: bool = False
     bounds: Bounds = field(default_factory=Bounds)
-    checks: list[Node] = field(default_factory=list)  # at any depth, a node for each step with a `prepare`
+    checks: list[Node] = field(default_factory=list)  # at any depth, a node for each step that needs preparing
     timing: Timing = field(init=False)
     written: Schedule = field(init=False)
     optimized: Schedule = field(init=False)
@@ -194,9 +225,30 @@ class Body:
         """The calls that it makes even if it fails, where that is caught."""
         return sum(node.step.sure_calls(node) for node in self.nodes if not node.parents)
 
+    @cached_property
+    def layout(self) -> list[dict[str, Any]]:
+        """Its nodes as plain data, from which a trace is drawn without the flow."""
+        return [_laid_out(node) for node in self.nodes]
+
+    def names(self) -> Iterator[str]:
+        """Of every step and tool, through nested flows too."""
+        for node in self.nodes:
+            yield from filter(None, (node.name, node.step_name, *node.step.tool_names))
+            for inner in node.step.bodies:
+                yield from inner.names()
+
     def walk(self) -> Iterator[Node]:
         """Every node in written order, a block before its contents."""
         for node in self.nodes:
             yield node
             for arm in node.step.arms:
                 yield from arm.walk()
+
+
+def _laid_out(node: Node) -> dict[str, Any]:
+    step = node.step
+    described = {"name": node.name, "id": node.id, "kind": step.kind, "parents": [p.index for p in node.parents]}
+    extras: dict[str, Any] = {"head": step.head, "heading": node.heading}
+    if len(step.arms) > 1:
+        extras["arms"] = {a.title or a.nodes[0].name: a.order[0].name + " …" * (len(a.nodes) > 1) for a in step.arms}
+    return described | {name: value for name, value in extras.items() if value}

@@ -135,11 +135,8 @@ class Lowering:
         for rank, node in enumerate(body.order):
             node.rank = rank
         uses: Counter[str] = Counter()
-        places: Counter[str] = Counter()
         for node in nodes:
-            first_inside = next((arm.nodes[0].place for arm in node.step.arms if arm.nodes), "")
             node.id = _numbered(node.name, uses)
-            node.place = _numbered(node.name if node.named else f"{node.name}({first_inside})", places)
             if node.step.exports:
                 body.exports.update((name, node) for arm in node.step.arms for name in arm.exports)
             if node.named:

@@ -1,46 +1,8 @@
-"""What each node waits for, as the passes see it (`Timing`) and as the scheduler does (`Schedule`)."""
+"""From what each node waits for, as the passes see it, to the counters that the scheduler runs."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
-from flowgraph.compiler.graph import Body, Node
-
-
-@dataclass(frozen=True, slots=True)
-class Wait:
-    """A node's waits, where they differ from "all its ancestors"."""
-
-    done: frozenset[Node] = frozenset()  # these have finished
-    settled: frozenset[Node] = frozenset()  # these and all their ancestors have finished
-    feed: Node | None = None  # this `each` has started, and hands over its items one by one
-
-    @property
-    def nodes(self) -> list[Node]:
-        return sorted({*self.done, *self.settled, *filter(None, [self.feed])}, key=lambda node: node.index)
-
-
-@dataclass(frozen=True, slots=True)
-class Timing:
-    waits: dict[Node, Wait] = field(default_factory=dict)
-    remaining: dict[Node, float] = field(default_factory=dict)  # the longest path from a node's start to the end
-    length: float = 0.0
-
-    def before(self, node: Node) -> list[Node]:
-        return self.waits[node].nodes if node in self.waits else list(node.parents)
-
-
-@dataclass(frozen=True, slots=True)
-class Schedule:
-    """A graph of counters. Vertices below `len(priorities)` are nodes; the rest are joins, which take no time.
-
-    Joins keep it linear in the flow's size: "all ancestors" is one edge even after some of them were let go early.
-    """
-
-    counts: list[int]
-    followers: list[list[int]]
-    starts: list[int]
-    priorities: list[float]
+from flowgraph.compiler.graph import Body, Node, Schedule, Timing
 
 
 def schedule(body: Body, timing: Timing) -> Schedule:

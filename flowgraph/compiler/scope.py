@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from flowgraph.compiler.ancestry import SpanningTree, fan_outs_behind
-from flowgraph.compiler.graph import Body, Node, Reference
+from flowgraph.compiler.graph import Body, Node, Reference, Step
 from flowgraph.compiler.schemas import Shape
 from flowgraph.syntax import Problems, nearest
 from flowgraph.syntax.ast import Position
@@ -99,10 +99,22 @@ def sources_of(node: Node) -> Iterator[Node]:
         node = holder
 
 
+class ScopedStep(Step):
+    """A step that may read more than its input."""
+
+    def bind(self, scope: Scope) -> None:
+        """Tell `scope` what the step reads, and report the mistakes in that."""
+        scope.read_input()
+
+
 def bind_body(body: Body, problems: Problems, outer: Scope | None = None, item: Shape | None = None) -> Names:
     names = Names(body, outer, item or Shape())
     for node in body.order:
-        node.step.bind(Scope(node, names, problems))
+        scope = Scope(node, names, problems)
+        if isinstance(node.step, ScopedStep):
+            node.step.bind(scope)
+        else:
+            scope.read_input()
     return names
 
 

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from flowgraph.store.database import checksum
-from flowgraph.store.store import Store
+from flowgraph.store.interface import Store
+from flowgraph.store.rows import PutReply
 from flowgraph.values.digests import digest
 
 
@@ -17,15 +17,10 @@ class Cache:
     store: Store
     sample: str
 
-    def cached_reply(self, key: bytes) -> Any:
-        key = digest(key.hex(), self.sample)
-        for text, written in self.store.execute("SELECT value, checksum FROM replies WHERE key = ?", key):
-            if checksum(key, "turn", text) != written:
-                raise self.store.damaged()
-            return json.loads(text)
-        return None
+    async def reply(self, key: bytes) -> Any:
+        text = await self.store.call_briefly(self.store.reply, digest(key.hex(), self.sample))
+        return text and json.loads(text)
 
-    def cache_reply(self, key: bytes, reply: Any) -> None:
-        key, text = digest(key.hex(), self.sample), json.dumps(reply)
-        insert = "INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?)"
-        self.store.execute(insert, key, text, checksum(key, "turn", text), time.time())
+    async def keep(self, key: bytes, reply: Any) -> None:
+        if written := self.store.commit([PutReply(digest(key.hex(), self.sample), json.dumps(reply), time.time())]):
+            await written

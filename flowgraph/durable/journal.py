@@ -1,196 +1,330 @@
-"""One stored run's records. Each is committed before anything builds on it, and replayed in place of the work."""
+"""One call's use of a stored run's records. Each is committed before anything builds on it, and replayed in its place."""
 
 from __future__ import annotations
 
-import json
-import time
-import zlib
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+import asyncio
+from collections.abc import Awaitable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
 
-from flowgraph.common.errors import StoreError
-from flowgraph.common.usage import Usage
-from flowgraph.durable.places import place_of
+from flowgraph.common.errors import StepError, StoreError
+from flowgraph.durable import left_behind
+from flowgraph.durable.edits import Verdict, is_let_go
+from flowgraph.durable.event_log import EventLog
+from flowgraph.durable.exposures import Exposures
+from flowgraph.durable.places import place_of, places_around
+from flowgraph.durable.records import (
+    BEGUN,
+    FAILED,
+    INSIDE,
+    UNSTORABLE,
+    ReadsRecords,
+    Records,
+    Stamp,
+    describe_failure,
+    earlier_place,
+    failure_at,
+    is_caught,
+    is_effect,
+    redo_names,
+)
+from flowgraph.durable.refusals import EditError
+from flowgraph.durable.work import Work, current_work, keeper_of
 from flowgraph.runtime.outcome import FailedInside, Failure
-from flowgraph.runtime.redaction import Redaction
-from flowgraph.store.database import checksum
-from flowgraph.store.texts import Texts, sealed, stored_json
-from flowgraph.values.codec import Codec, obstacle_in
-from flowgraph.values.digests import Digests, digest
-from flowgraph.values.text import brief
+from flowgraph.runtime.run import Run
+from flowgraph.runtime.scheduler import FailureKeeper, Job
+from flowgraph.runtime.usage import Usage
+from flowgraph.store.opening import Lease
+from flowgraph.store.rows import Change, DropRecord, Effect, PutRecord, Record, SetUsage, Standing
+from flowgraph.store.texts import LONG, Packer, stored_json
+from flowgraph.syntax.names import canonical
+from flowgraph.values.errors import Unreadable
 
-if TYPE_CHECKING:
-    from flowgraph.runtime.frame import Frame
-    from flowgraph.runtime.job import Job
-    from flowgraph.store.store import Store
-
-Record = tuple[str, str]  # kind and JSON text
-_INSIDE = b"!"
+T = TypeVar("T")
 
 
-class Journal:
-    number: int
-    batch: str | None
-    texts: Texts
+class Journal(ReadsRecords, FailureKeeper):
+    """`verdict` says what the edits mean. With `keeps`, edited work that must stand is replayed, and else refused."""
 
-    def __init__(self, store: Store, run_id: str, task: Any, redaction: Redaction) -> None:
-        """Read what the run has so far, and write nothing yet. The caller holds the run's claim."""
-        self.store = store
-        self.redaction = redaction
-        self.digests = Digests()
-        self._id = run_id
-        self._records: dict[bytes, Record] = {}
-        self._used = 0  # the sum of the keys that the run has met, which changes with any edit that matters
-        self._changed = False
-        self._task_text, self.task = _as_json(task)
-        self._known = known = next(iter(store.runs("id = ?", run_id)), None)
-        self._spent_before = store.usage(known) if known else Usage()
-        if known:
-            if json.dumps(known.task, sort_keys=True) != json.dumps(self.task, sort_keys=True):
-                raise StoreError(
-                    f"The run '{run_id}' was started with another task: {brief(known.task)}. Use a new run_id."
-                )
-            self.number, self.task, self.batch = known.number, known.task, known.batch
-            self.texts = Texts(store, self.number)
-            for key, kind, packed in store.records(known):
-                self.texts.check(packed)
-                self._records[key] = (kind, packed)
+    def __init__(
+        self, run: Run, lease: Lease, records: Records, events: EventLog, verdict: Verdict, *, keeps: bool, spent: Usage
+    ) -> None:
+        self.run = run
+        self.lease = lease
+        self.records = records
+        self.events = events
+        self.kept: dict[str, None] = {}  # the edited steps that stood
+        self.met: set[str] = set()  # the places of the records that this call has used or made
+        self.has_worked = False
+        self.lacks_deps = False
+        self.halt: StoreError | None = None  # why no other task of a batch should start
+        self._verdict = verdict
+        self._keeps = keeps
+        self._redo = set(map(canonical, run.options.redo or ()))
+        self._spent_before = spent
+        self._exposures = Exposures(verdict.exposed)
+        self._first: dict[Job, tuple[Work[Any], Stamp]] = {}
+        self._begun: set[str] = set()
 
-    def begin(self, flow: str, settings: dict[str, Any], withheld: list[str], batch: str | None) -> None:
-        """Mark the run as running. `withheld` names the options that it has and that cannot be stored."""
-        store, known, now = self.store, self._known, time.time()
-        self._used += int.from_bytes(digest(flow, settings["targets"]))
-        if known:
-            settings = settings | {"origin": settings["origin"] or known.settings["origin"]}
-            withheld = sorted({*withheld, *{"deps"}.intersection(known.withheld)})
-        described = [sealed(stored_json(part)) for part in (self.redaction.text(flow), settings, withheld)]
-        if known:
-            update = "UPDATE runs SET flow = ?, settings = ?, withheld = ?, updated = ?, status = 'running'"
-            store.execute(f"{update} WHERE number = ?", *described, now, self.number)
-            return
-        insert = "INSERT INTO runs (flow, settings, withheld, id, batch, created, updated, task, status)"
-        values = "VALUES (?, ?, ?, ?, ?, ?, ?, '', 'running') RETURNING number"
-        with store.transaction():
-            ((self.number,),) = store.execute(f"{insert} {values}", *described, self._id, batch, now, now)
-            self.batch, self.texts = batch, Texts(store, self.number)
-            task = sealed(self.texts.pack(self._task_text))
-            store.execute("UPDATE runs SET task = ? WHERE number = ?", task, self.number)
+    @property
+    def to_redo(self) -> list[str]:
+        """What `redo` would have to name for the edits that were kept to take effect."""
+        return sorted({*self.kept, *self._verdict.reached}) if self.kept else []
 
-    def require_deps(self, job: Job) -> None:
-        """For a call that takes `Context`. Without this its failure could be stored for good."""
-        if job.run.deps is None and self._known and "deps" in self._known.withheld:
+    def require_deps(self) -> None:
+        if self.lacks_deps:  # or else the failure that follows could be caught, and stored for good
             raise StoreError("The run had deps, which are never stored. Pass them again.")
 
-    def begin_step(self, job: Job, definition: Any, received: Any) -> Record | None:
-        """Give the job its key, and the record under it. A stored failure is raised again, if it is still caught."""
-        job.key = digest(place_of(job), definition, received)
-        record = self._record(job.key)
-        if record is None or record[0] != "failure":
-            return record
-        if not _is_caught(job.frame):
-            self.store.execute("DELETE FROM records WHERE run = ? AND key = ?", self.number, job.key)
-            del self._records[job.key]
-            return None
-        job.replayed = True
-        raise FailedInside(_failure_at(job, json.loads(record[1])))
-
-    def _record(self, key: bytes) -> Record | None:
-        self._used += int.from_bytes(key)
-        record = self._records.get(key)
-        return record and (record[0], self.texts.unpack(record[1]))
-
-    def get(self, key: bytes) -> Any:
-        record = self._record(key)
-        return json.loads(record[1]) if record else None
-
-    def put(self, key: bytes, step: str, kind: str, text: str) -> None:
-        """`text` is JSON in ASCII."""
-        self._changed = True
-        packed = self.texts.pack(text)
-        insert = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)"
-        name = step if step.isascii() else step.encode(errors="replace").decode()
-        self.store.execute(insert, self.number, key, name, kind, packed, checksum(key, kind, packed))
-
-    def put_turn(self, key: bytes, step: str, turn: dict[str, Any]) -> None:
-        """`calls_before` tells the turns that no ending has counted, should this process be killed."""
-        self.put(key, step, "turn", json.dumps(turn | {"calls_before": self._spent_before.calls}))
-
-    def pin(self, key: bytes, job: Job, codec: Codec, value: Any) -> Any:
-        """What was read from the reply under `key` the first time, since a type may fill in a new id or the time."""
-        key = digest(key.hex(), "output")
-        with suppress(ValueError):
-            if record := self._record(key):
-                return codec.load(*record)
-        try:
-            kind, text, value = codec.round_trip(value)
-        except StoreError:
-            return value  # the reply is stored, and is read again
-        self.put(key, job.node.name, kind, text)
+    async def once(self, work: Work[T]) -> T:
+        records = self.records
+        stamp = Stamp.of(work, records.digests)
+        if work.job not in self._first:
+            self._enter(work, stamp)
+        found = records.find(work, stamp)
+        if record := self._standing(found, work, stamp) if found else self._moved_here(work, stamp):
+            try:
+                return self._replay(record, work)
+            except Unreadable as error:
+                if is_effect(record, work) and not redo_names(work.job, work.name, self._redo):
+                    raise self._refuse(EditError("unreadable", [work.name], cause=str(error))) from error
+        if found:
+            work.generation = found.generation + (is_effect(found, work) or found.standing == Standing.LAPSED)
+        if work.effect:
+            work.on_left_behind = partial(self._leave_behind, work, stamp)
+        if not work.is_free:
+            self.has_worked = True
+            self.events.before_work(self.commit_soon)
+        current_work.set(work)
+        value = await work.perform()
+        changes, lost = self._changes_for(work, stamp, value)
+        if changes and (written := self.commit(changes, flush=work.effect or work.place in records.around_effects)):
+            with work.job.off_the_clock():
+                await written
+        if lost:
+            raise lost
         return value
 
-    def keep_failure(self, key: bytes, failure: Failure, job: Job) -> None:
-        if not (job.replayed and self._records.get(key, ("",))[0] == "failure"):
-            self.put(key, failure.step, "failure", stored_json(self._described(failure, job)))
+    def _standing(self, record: Record, work: Work[Any], stamp: Stamp) -> Record | None:
+        """The record to replay, or `None` if the work is to be done again."""
+        self.met.add(record.place)
+        as_effect = is_effect(record, work)
+        if record.standing == Standing.LAPSED or (record.kind == UNSTORABLE and not as_effect):
+            return None
+        if record.kind != UNSTORABLE and not stamp.differs_from(record, as_effect=as_effect):
+            if stamp.constants != record.constants:
+                return self._with_other_constants(record, work)
+            if record.standing != Standing.HOLDS:
+                self._put(record._replace(standing=Standing.HOLDS))
+            return record
+        if as_effect:
+            if is_let_go(record, stamp.version, work.job, self._redo):
+                return None
+        elif record.kind == "answer" and stamp.given != record.given:
+            return None  # a yes never stands for something that the person did not see
+        elif not self._is_pinned(record.place):
+            return self._taken_back(record, stamp)
+        if not self._keeps:
+            raise self._refuse(EditError("reached", [work.name], [work.name]))
+        self.kept[work.name] = None
+        return record
 
-    def _described(self, failure: Failure, job: Job) -> dict[str, Any]:
-        # Items move when their list is edited, so the path is kept from the job down.
-        path = failure.path[len(job.frame.path) :]
-        item = {} if failure.item is job.item else {"item": failure.item}
-        return {"step": failure.step, "error": self.redaction.error(failure.error), "path": path, **item}
+    def _with_other_constants(self, record: Record, work: Work[Any]) -> Record | None:
+        """A counter or a time of start would change in every process, so for an effect this alone stops nothing."""
+        if record.standing == Standing.RELEASED or redo_names(work.job, work.name, self._redo):
+            return None
+        self.kept[work.name] = None
+        return record
 
-    def keep_inside(self, key: bytes, job: Job, frames: Iterable[Frame]) -> None:
-        """A call that is replayed starts no runs, so what those of `frames` caught and cost is kept by its record."""
-        own = [frame for frame in frames if frame.run.journal is self]
-        caught = [self._described(failure, job) for frame in own for failure in frame.run.caught]
-        usage = sum((inner.usage for frame in own for inner in frame.walk()), Usage())
-        if caught or usage.calls or key + _INSIDE in self._records:
-            self.put(key + _INSIDE, job.node.name, "inside", stored_json([caught, usage.to_dict()]))
+    def _is_pinned(self, place: str) -> bool:
+        pinned = self._verdict.pinned if self._keeps else self._verdict.pinned_by_effects
+        return not pinned.isdisjoint([place, *places_around(place)])
 
-    def replay_inside(self, key: bytes, job: Job) -> None:
-        if record := self._records.get(key + _INSIDE):
-            caught, usage = self.texts.loads(record[1])
+    def _taken_back(self, record: Record, stamp: Stamp) -> Record | None:
+        """What the work gave when it last was as it is now."""
+        if earlier := self.records.by_place.get(earlier_place(record.place, stamp)):
+            self.has_worked = True
+            self._put(record._replace(place=earlier_place(record.place, record)))
+            return self._put(earlier._replace(place=record.place))
+        return None
+
+    def _moved_here(self, work: Work[Any], stamp: Stamp) -> Record | None:
+        """An effect with no record at its place may have one at the place that it had before an edit."""
+        if not (work.effect and self._exposures) or redo_names(work.job, work.name, self._redo):
+            return None
+        if not self._exposures.may_be(work, stamp, self.met):
+            return None
+        record = self._exposures.take_equal(work, stamp, self.met) if self._keeps else None
+        if record is None:
+            raise self._refuse(EditError("moved", [work.name]))
+        self.kept[work.name] = None
+        self.records.unwritten.append(DropRecord(self.records.run, record.place))
+        return self._put(record._replace(place=work.place, step=work.name, nesting=stamp.nesting))
+
+    def _refuse(self, error: EditError) -> EditError:
+        self.halt = error
+        return error
+
+    def _replay(self, record: Record, work: Work[T]) -> T:
+        records, job = self.records, work.job
+        text = records.texts.unpack(record.value)
+        value: Any = None if record.kind == UNSTORABLE else work.decode(text)
+        work.replayed(value)
+        if inside := records.by_place.get(work.place + INSIDE):
+            caught, usage = records.json_of(inside)
             job.usage += Usage.from_dict(usage)
-            failures = [_failure_at(job, described) for described in caught]
             for run in job.run.outward():
-                run.caught += failures
+                run.caught_failures += [failure_at(job, described) for described in caught]
+        return value  # type: ignore[no-any-return]
 
-    def forget_failures(self) -> None:
-        self.store.execute("DELETE FROM records WHERE run = ? AND kind = 'failure'", self.number)
-        self._records = {key: record for key, record in self._records.items() if record[0] != "failure"}
+    def _changes_for(self, work: Work[T], stamp: Stamp, value: T) -> tuple[list[Change], StoreError | None]:
+        """What records the work, and the error if that is not all of it."""
+        records, place = self.records, work.place
+        effect = Effect.INSIDE if place in records.around_effects else Effect.OWN if work.effect else Effect.NONE
+        kind: str = work.kind
+        lost = None
+        try:
+            text = work.encode(value)
+        except StepError as error:  # the value cannot be stored, or cannot be shown to the model that asked for it
+            if not effect:
+                raise
+            lost = self.halt = StoreError(f"{error} The store knows that '{work.name}' ran, and will not repeat it.")
+            kind, text = UNSTORABLE, "null"
+        if text is None:
+            return [], None
+        self.met.add(place)
+        self.has_worked = True
+        changes: list[Change] = []
+        if len(text) >= LONG:
+            text = (packer := Packer()).pack(text)
+            changes += packer.changes(self.run.id)
+        changes.append(PutRecord(records.run, stamp.record(work, place, kind, text, effect)))
+        has_inside = place + INSIDE in records.by_place
+        if (old := records.by_place.get(place)) and not (old.effect or has_inside):
+            changes.append(PutRecord(records.run, old._replace(place=earlier_place(place, old))))
+        if has_inside or (work.job.frames and work.kind in ("function", "tool")):
+            changes += self._inside(work, stamp)
+        if effect and place.count("/") > 1:
+            records.around_effects.update(places_around(place))
+            changes += self._begun_around(work)
+        if work.kind in ("turn", "agent"):
+            changes.append(self.spending())
+        return changes, lost
 
-    def finish(self, status: str, pending: list[str], ending: Callable[[], tuple[Any, Any]]) -> None:
-        """Write how the run ended. A pure replay of a completed run keeps the trace that has its real times."""
-        store, number, used = self.store, self.number, f"{self._used:x}"
-        unchanged = self._known and self._known.status == status == "completed" and not self._changed
-        row = None
-        if not (unchanged and store.execute("SELECT 1 FROM endings WHERE run = ? AND used = ?", number, used)):
-            summary, trace = map(self.redaction.report, ending())
-            total = self._spent_before + Usage.from_dict(summary["usage"])
-            summary_text = sealed(self.texts.pack_fields(summary | {"total_usage": total.to_dict()}))
-            row = (number, summary_text, zlib.compress(self.texts.pack_trace(trace).encode(), 1), used)
-        with store.transaction():
-            store.execute("UPDATE runs SET status = ?, updated = ? WHERE number = ?", status, time.time(), number)
-            if status not in ("failed", "cancelled"):  # those may not have got as far as a request that still stands
-                stale = "UPDATE approvals SET pending = 0 WHERE run = ? AND id NOT IN (SELECT value FROM json_each(?))"
-                store.execute(stale, number, json.dumps(pending))
-            if row:
-                store.execute("INSERT OR REPLACE INTO endings VALUES (?, ?, ?, ?)", *row)
+    def _inside(self, work: Work[Any], stamp: Stamp) -> list[Change]:
+        """A call that is replayed starts no runs, so what those caught and cost is kept beside its record."""
+        job, packer = work.job, Packer()
+        frames = [f for f in job.frames if f.run.context.get(current_work) is work and keeper_of(f.run) is self]
+        caught = [describe_failure(failure, job) for frame in frames for failure in frame.run.caught_failures]
+        usage = sum((inner.usage for frame in frames for inner in frame.walk()), Usage())
+        record = stamp.record(work, work.place + INSIDE, "inside", packer.value([caught, usage.to_dict()]))
+        if not (caught or usage.calls or record.place in self.records.by_place):
+            return []
+        return [*packer.changes(self.run.id), PutRecord(self.records.run, record)]
 
+    def _begun_around(self, effect: Work[Any]) -> list[Change]:
+        """Note what the functions and tool calls that an effect ran inside were, to tell later if they were edited."""
+        changes: list[Change] = []
+        for run in effect.job.run.outward():
+            if run is self.run:
+                break
+            if (
+                (work := run.context.get(current_work))
+                and keeper_of(work.job.run) is self
+                and work.place not in self._begun
+            ):
+                self._begun.add(work.place)
+                record = Stamp.of(work, self.records.digests).record(work, work.place + BEGUN, "begun", "null")
+                changes.append(PutRecord(self.records.run, record))
+        return changes
 
-def _as_json(task: Any) -> tuple[str, Any]:
-    try:
-        return Codec(Any).round_trip(task)[1:]
-    except StoreError:
-        raise StoreError(f"A stored run's task must be JSON, but {obstacle_in(task)}.") from None
+    def _leave_behind(self, work: Work[Any], stamp: Stamp, outcome: Future[Any]) -> None:
+        def changes(returned: Any) -> list[Change]:
+            return self._changes_for(work, stamp, work.from_function(returned))[0]
 
+        left_behind.record_later(self.lease, self.run.id, work.name, outcome, changes)
 
-def _failure_at(job: Job, described: dict[str, Any]) -> Failure:
-    item = described.get("item", job.item)
-    return Failure(described["step"], item, described["error"], (*job.frame.path, *described["path"]))
+    # Failures that a block caught. Each is replayed, so that what followed it is not done twice.
 
+    def enter(self, work: Work[Any]) -> None:
+        if work.job not in self._first:
+            self._enter(work, Stamp.of(work, self.records.digests))
 
-def _is_caught(frame: Frame) -> bool:
-    while not frame.catches and frame.owner:
-        frame = frame.owner.frame
-    return frame.catches
+    def _enter(self, work: Work[Any], stamp: Stamp) -> None:
+        job = work.job
+        self._first[job] = work, stamp
+        if not (self.records.by_place or self.records.format_1):
+            return
+        if (failure := self.records.failure_of(work, stamp)) is None:
+            return
+        is_stale = self.run.options.retry_failed or stamp.differs_from(failure, as_effect=False)
+        if not is_caught(job.frame) or (is_stale and not self._is_pinned(failure.place)):
+            del self.records.by_place[failure.place]
+            self.records.unwritten.append(DropRecord(self.records.run, failure.place))
+            return
+        if is_stale:
+            self.kept[job.node.name] = None
+        self.met.add(failure.place)
+        job.replayed = True
+        raise FailedInside(failure_at(job, self.records.json_of(failure)))
+
+    def keep_failure(self, job: Job, failure: Failure) -> None:
+        place = place_of(job) + FAILED if job in self._first else ""
+        if not place or place in self.met or isinstance(failure.exception, StoreError):
+            return
+        work, stamp = self._first[job]
+        packer = Packer()
+        text = packer.pack(stored_json(describe_failure(failure, job)))
+        self.met.add(place)
+        self.has_worked = True
+        record = stamp.record(work, place, "failure", text)
+        self.commit_soon([*packer.changes(self.run.id), PutRecord(self.records.run, record)])
+
+    # Writing.
+
+    def _put(self, record: Record) -> Record:
+        self.met.add(record.place)
+        self.records.by_place[record.place] = record
+        self.records.unwritten.append(PutRecord(self.records.run, record))
+        return record
+
+    def spending(self) -> SetUsage:
+        """The run's usage over all its calls. It goes with each paid record, so that a kill loses none."""
+        usage = self._spent_before + self.run.usage
+        return SetUsage(self.records.run, *(getattr(usage, name) for name in Usage.__slots__))
+
+    def commit(self, changes: Sequence[Change], *, flush: bool = False) -> Awaitable[None] | None:
+        """Gives what to await, unless the changes are written already."""
+        if self.records.unwritten:
+            changes, self.records.unwritten = [*self.records.unwritten, *changes], []
+        try:
+            written = self.lease.store.commit(changes, flush)
+        except StoreError as error:
+            self.halt = error
+            raise
+        if written:
+            written.add_done_callback(self._note_outcome)
+        return written
+
+    def commit_soon(self, changes: Sequence[Change]) -> None:
+        """For code that cannot wait. Commits keep their order, so whatever builds on this one is written after it."""
+        try:
+            if isinstance(written := self.commit(changes), asyncio.Future):
+                written.add_done_callback(lambda _: self._fail_if_halted())
+        except StoreError:
+            self._fail_if_halted()
+
+    def _note_outcome(self, written: asyncio.Future[None]) -> None:
+        if not written.cancelled() and isinstance(error := written.exception(), StoreError):
+            self.halt = error
+
+    def _fail_if_halted(self) -> None:
+        if self.halt:
+            self.run.fail(Failure("store", None, str(self.halt), exception=self.halt))
+
+    def retirements(self, *, completed: bool) -> list[Change]:
+        """An effect that the call has left behind it with the user's consent need not stop the next call."""
+        gone = [*self._verdict.redone, *(exposure.record for exposure in self._verdict.exposed if completed)]
+        now = (self.records.by_place.get(record.place) for record in gone if record.place not in self.met)
+        holding = (record for record in now if record and record.standing == Standing.HOLDS)
+        return [PutRecord(self.records.run, record._replace(standing=Standing.RETIRED)) for record in holding]

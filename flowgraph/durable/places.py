@@ -1,27 +1,40 @@
-"""A job's place: where it stands in a run, in terms that survive a restart and unrelated edits."""
+"""A job's place: where it stands in a run, in terms that survive a restart and an edit.
 
-from __future__ import annotations
+A place is a path, such as `/item:3f09c2…/clerk/tool:refund:9a41…`. What happens inside a step lies under its place.
+"""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
+from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.values.digests import digest
-
-if TYPE_CHECKING:
-    from flowgraph.runtime.frame import Frame
-    from flowgraph.runtime.job import Job
 
 
 def place_of(job: Job) -> str:
-    return f"{frame_place(job.frame)}/{job.node.place}"
+    return f"{frame_place(job.frame)}/{job.node.address}"
 
 
 def frame_place(frame: Frame) -> str:
     if frame.place is None:
-        tag = frame.tag if isinstance(frame.tag, str) else frame.tag(frame)
-        frame.place = digest(place_of(frame.owner), tag).hex() if frame.owner else ""
+        owner = frame.owner
+        if owner is None:
+            frame.place = ""
+        else:
+            around = frame_place(owner.frame) if owner.node.step.exports else place_of(owner)
+            tag = _item_tag(frame) if frame.body.item_name else frame.tag
+            frame.place = f"{around}/{tag}" if tag else around
     return frame.place
 
 
-def with_path(name: str, path: tuple[int, ...] | list[int]) -> str:
-    """`find[3]`: a step and its item, round or turn."""
-    return name + "".join(f"[{number}]" for number in path)
+def _item_tag(frame: Frame) -> str:
+    """An item is known by its value and by the items that it came from, so that a new row moves no other."""
+    assert frame.item
+    tags = [rows.tags[index] for rows, index in frame.item.rows]
+    if len(tags) == 1 and not frame.item.sources:
+        return f"item:{tags[0]}"
+    return f"item:{digest(*map(frame_place, frame.item.sources), *tags).hex()}"
+
+
+def places_around(place: str) -> Iterator[str]:
+    """The places that it lies under, innermost first."""
+    while place := place.rpartition("/")[0]:
+        yield place

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from flowgraph.common.usage import Usage
+from flowgraph.runtime.usage import Usage
 
 CHARACTERS_A_TOKEN = 4
 
@@ -122,6 +122,11 @@ class Model(ABC):
     @abstractmethod
     async def complete(self, request: Request, on_token: OnToken | None) -> Reply:
         """Stream the reply's text to `on_token` if there is one. Raise `ModelError` on failure."""
+
+    @property
+    def server(self) -> Any:
+        """What tells the server that really answers from others with a model of this name, for the cache's key."""
+        return None
 
     @property
     def priced(self) -> bool:

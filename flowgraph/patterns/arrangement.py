@@ -13,8 +13,8 @@ from flowgraph.compiler.graph import Step
 from flowgraph.flow import Flow
 from flowgraph.patterns.memory import RECALL, REMEMBER, Recall, Remember, recalled
 from flowgraph.patterns.team import awareness, structure
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import One
+from flowgraph.runtime.scheduler import Job
 from flowgraph.steps.ancestry import Section
 from flowgraph.steps.table import step_table
 from flowgraph.syntax import ast, parse

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 from flowgraph.agents.agent import Agent
 from flowgraph.agents.bare_answer import require_answer
 from flowgraph.blocks.plan import PlanBlock, PlanRecord, PlanSettings
-from flowgraph.common.usage import Usage
 from flowgraph.flow import Flow
 from flowgraph.models import Model
 from flowgraph.patterns.base import Pattern
@@ -20,8 +19,9 @@ from flowgraph.patterns.transcript import Row, check_output_type, formatted
 from flowgraph.render.plan import DrawablePlan
 from flowgraph.runs.result import RunError, RunResult, SetupError
 from flowgraph.runtime.bridge import run_sync
-from flowgraph.runtime.frame import Frame
 from flowgraph.runtime.options import StorePath
+from flowgraph.runtime.scheduler import Frame
+from flowgraph.runtime.usage import Usage
 from flowgraph.steps.table import step_table
 from flowgraph.syntax.names import canonical
 
@@ -168,10 +168,10 @@ async def _kept(run: Awaitable[RunResult]) -> RunResult:
 
 def _outcome_of(root: Frame) -> _Outcome:
     job, usage = root.jobs[0], root.run.usage.to_dict()
-    record: PlanRecord | None = job.detail
+    record = job.find(PlanRecord)
     if record is None or len(job.frames) < 2:
         return _Outcome(DrawablePlan.of(record) if record else None, usage=usage)
-    work = RunResult(job.frames[1].run, record.source)
+    work = RunResult(job.frames[1])
     phases = {canonical(step.id): phase.title for phase in record.plan.phases for step in phase.steps}
     frames = [work.frame, *(frame for each in work.frame.jobs if each.node.step.fans_out for frame in each.frames)]
     workers = [w for frame in frames for w in frame.jobs if w.started is not None and not w.node.step.fans_out]

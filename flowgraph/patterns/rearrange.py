@@ -19,11 +19,12 @@ from flowgraph.patterns.transcript import Row, as_text, calls_in, check_output_t
 from flowgraph.result import Result
 from flowgraph.runs.result import RunError
 from flowgraph.runtime.bridge import enclosing_job, run_sync
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.options import StorePath, check_number
 from flowgraph.runtime.reading import last_completed
+from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.steps.table import by_name
+from flowgraph.store.opening import open_store
+from flowgraph.store.texts import Unpacker
 from flowgraph.syntax.names import canonical
 
 
@@ -139,12 +140,12 @@ class AgentRearrange(Pattern):
 
     def resume(self, run_id: str, store: StorePath = True, answers: Any = None, **options: Any) -> Any:
         """As `Flow.resume`, with the output formatted."""
-        from flowgraph.store.store import Store
-
-        with Store.open(store, create=False) as opened:
-            origin = opened.run(run_id).settings.get("origin") or {}
+        with open_store(store, create=False) as opened:
+            run = opened.run(run_id)
+            origin = (Unpacker(opened).column(run.settings).get("origin") if run else None) or {}
         flow = self._flow_for(options.pop("custom_tasks", origin.get("tasks")))
-        return self._format(flow.resume(run_id, store, answers, **{"progress": self._progress} | options))
+        resumed = flow.resume(run_id, store, answers, **{"progress": self._progress} | options)
+        return self._format_all(resumed) if isinstance(resumed, list) else self._format(resumed)
 
     def batch_run(self, tasks: Iterable[Any], img: Any = None, batch_size: int = 10, **options: Any) -> list[Any]:
         """An output for each task, in order. If some fail the rest finish, and `BatchError` carries them."""
@@ -158,7 +159,9 @@ class AgentRearrange(Pattern):
         options = {"concurrency": max_workers, "images_by_task": own} | options
         flow = self.to_flow()
         with self._options(shared, options) as options:
-            results = flow.map(tasks, **options)
+            return self._format_all(flow.map(tasks, **options))
+
+    def _format_all(self, results: list[Result]) -> list[Any]:
         outputs: list[Any] = [None] * len(results)
         errors: dict[int, RunError] = {}
         for index, result in enumerate(results):
@@ -211,10 +214,8 @@ class AgentRearrange(Pattern):
             yield options | given
 
     def _open_default_store(self, stack: ExitStack) -> bool:
-        from flowgraph.store.store import Store
-
         try:
-            return bool(stack.enter_context(Store.open(True)))
+            return bool(stack.enter_context(open_store(True)))
         except StoreError as error:
             if not self._warned:
                 self._warned = True

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flowgraph.agents.bare_answer import require_answer
-from flowgraph.runtime.events import Event
-from flowgraph.runtime.job import Job
+from flowgraph.runs.stream import Event
 
 _EVENT_NAMES = {"step_start": "agent_start", "token": "token", "retry": "retry", "step_end": "agent_end"}
 
@@ -37,15 +36,15 @@ class _Said:
 class StreamReader:
     def __init__(self, with_events: bool) -> None:
         self._with_events = with_events
-        self._said: dict[Job, _Said] = {}
+        self._said: dict[int | None, _Said] = {}
 
     def read(self, event: Event) -> Iterator[Any]:
-        job = event.job
+        job = event.number
         if event.result:
             require_answer(event.result)
         if event.type == "tool_call" and job in self._said:  # what follows is another reply
             self._said[job] = _Said()
-        if event.type not in _EVENT_NAMES or not job or job.node.step.exports or not job.node.step.shown:
+        if event.type not in _EVENT_NAMES or not event.is_shown:
             return
         if self._with_events:
             details = {"token": {"token": event.text}, "step_end": {"output": event.output}}.get(event.type, {})

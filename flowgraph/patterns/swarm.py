@@ -7,7 +7,7 @@ from typing import Any
 from flowgraph.flow import Flow
 from flowgraph.patterns.base import Pattern
 from flowgraph.result import Result
-from flowgraph.runtime.events import Event
+from flowgraph.runs.stream import Event
 from flowgraph.steps.table import by_name
 from flowgraph.syntax import ast
 from flowgraph.syntax.names import canonical, is_plain

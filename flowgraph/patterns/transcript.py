@@ -7,8 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from flowgraph.blocks.handoff import Findings
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.values.text import plain, to_text
 
 OUTPUT_TYPES = ("all", "final", "list", "dict", "json", "yaml")
@@ -38,7 +37,7 @@ def calls_in(frame: Frame) -> Iterator[Job]:
 
 def row_of(job: Job, now: float = 0.0) -> Row:
     """A swarm's turn that only hands off has no text, and is shown by what it did."""
-    content = str(job.detail) if job.value == "" and isinstance(job.detail, Findings) else job.value
+    content = str(findings) if (findings := job.find(Findings)) and job.value == "" else job.value
     return Row(_role_of(job), content, now - (job.ended or now))
 
 

@@ -9,12 +9,11 @@ from functools import partial
 
 from flowgraph.agents.agent_step import AgentStep
 from flowgraph.blocks.plan import PlanBlock
-from flowgraph.common.usage import Usage
-from flowgraph.compiler.graph import Body, Node, Step
+from flowgraph.compiler.graph import Body, Node, Step, Timing, Wait
 from flowgraph.compiler.heading import Heading
-from flowgraph.compiler.schedule import Timing, Wait
 from flowgraph.models.resolve import name_without_address
 from flowgraph.render.tally import Row
+from flowgraph.runtime.usage import Usage
 
 
 @dataclass

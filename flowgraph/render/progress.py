@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from flowgraph.compiler.graph import Body
-from flowgraph.durable.places import with_path
-from flowgraph.render.tally import Snapshot, Tally, does_work
+from flowgraph.render.tally import WORKING_KINDS, Snapshot, Tally
 from flowgraph.render.text import duration, one_line, spending
-from flowgraph.runtime.events import Event, Listener
+from flowgraph.runtime.events import Entry, Feed, Listener, with_path
+from flowgraph.runtime.usage import Usage
 
 _LINES_A_STEP = 5
 _MOST_LINES = 200
@@ -22,11 +22,11 @@ _terminal = threading.Lock()  # one live display at a time; other runs write pla
 
 @contextmanager
 def showing_progress(choice: Any, body: Body, tasks: int | None = None) -> Iterator[Sequence[Listener]]:
-    """The listeners that show the progress of a run, or of a `map` over so many `tasks`."""
+    """The listeners that show the progress of a run, or of a batch of so many `tasks`, 0 if that is not known."""
     if choice is None or choice is False:
         yield []
     elif choice == "log":
-        yield [_log]
+        yield [_Log()]
     elif choice is not True:
         raise ValueError(f"progress must be True, False or 'log', not {choice!r}.")
     else:
@@ -92,29 +92,43 @@ def _summarize(snapshot: Snapshot, last: bool) -> None:
         _write(str(snapshot) if last else f"so far: {snapshot}")
 
 
-def _ends_work(event: Event) -> bool:
-    return event.type == "step_end" and event.job is not None and does_work(event.job)
+class _Log(Listener):
+    """A line for each step that ends."""
+
+    def __init__(self) -> None:
+        self._started: dict[tuple[int, int], float] = {}
+
+    def hear(self, entry: Entry, feed: Feed) -> None:
+        kind = entry["type"]
+        if kind not in ("step_start", "step_end", "step_cut") or entry["kind"] not in WORKING_KINDS:
+            return
+        step = (id(feed), entry["number"])
+        if kind == "step_start":
+            self._started[step] = entry["at"]
+            return
+        seconds = entry["at"] - self._started.pop(step)
+        if kind == "step_end" and self._is_wanted(entry):
+            usage = Usage.from_dict(entry["usage"]) if "usage" in entry else Usage()
+            facts = ["replayed"] if "replayed" in entry else [duration(seconds), *spending(usage)]
+            error = f": {one_line(entry['error'])}" if "error" in entry else ""
+            _write(f"{with_path(one_line(entry['step']), entry['path'])} {entry['status']} ({', '.join(facts)}){error}")
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        return True
 
 
-async def _log(event: Event) -> None:
-    if _ends_work(event) and (job := event.job):
-        facts = (
-            ["replayed"] if job.replayed else [duration((job.ended or 0) - (job.started or 0)), *spending(job.usage)]
-        )
-        error = f": {one_line(event.error)}" if event.error else ""
-        _write(f"{with_path(one_line(job.node.name), event.path)} {event.status} ({', '.join(facts)}){error}")
-
-
-class _FirstLines:
+class _FirstLines(_Log):
     """Logs the first few times that a step ends in each way. The summaries count the rest."""
 
     def __init__(self) -> None:
-        self._seen: Counter[tuple[str | None, str | None]] = Counter()
-        self._lines: Counter[str | None] = Counter()
+        super().__init__()
+        self._seen: Counter[tuple[str, str]] = Counter()
+        self._lines: Counter[str] = Counter()
 
-    async def __call__(self, event: Event) -> None:
-        kind = (event.step, event.status)
-        if _ends_work(event) and self._seen[kind] < _LINES_A_STEP and self._lines[event.status] < _MOST_LINES:
-            self._seen[kind] += 1
-            self._lines[event.status] += 1
-            await _log(event)
+    def _is_wanted(self, entry: Entry) -> bool:
+        kind = (entry["step"], entry["status"])
+        if self._seen[kind] >= _LINES_A_STEP or self._lines[entry["status"]] >= _MOST_LINES:
+            return False
+        self._seen[kind] += 1
+        self._lines[entry["status"]] += 1
+        return True

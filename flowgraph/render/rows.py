@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from flowgraph.common.usage import Usage
 from flowgraph.render.timing import critical_path
 from flowgraph.runs.trace import Trace, step_keys
+from flowgraph.runtime.usage import Usage
 
 
 def rows_of(trace: Trace) -> list[dict[str, Any]]:

@@ -6,11 +6,11 @@ from itertools import pairwise
 from typing import Any
 
 from flowgraph.compiler.heading import Heading, heading_of
-from flowgraph.durable.places import with_path
 from flowgraph.render.outline import Arm, Facts, Inside, Part
 from flowgraph.render.text import counted, one_line, shown
 from flowgraph.render.timing import critical_path
 from flowgraph.runs.trace import Trace, usages
+from flowgraph.runtime.events import with_path
 from flowgraph.syntax import ast, parse
 
 _MOST_LANES = 3

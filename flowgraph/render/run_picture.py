@@ -1,12 +1,12 @@
 """The picture of a finished run."""
 
-from flowgraph.common.usage import Usage
 from flowgraph.render.compose import compose
 from flowgraph.render.labels import status_line
 from flowgraph.render.picture import Line, Picture
 from flowgraph.render.run_outline import RunOutline
 from flowgraph.render.text import duration, totals
 from flowgraph.runs.trace import Trace
+from flowgraph.runtime.usage import Usage
 
 
 def run_totals(trace: Trace) -> list[str]:

@@ -5,12 +5,12 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from flowgraph.common.usage import Usage
 from flowgraph.compiler.graph import Body, Node
 from flowgraph.render.text import counted, duration, totals
-from flowgraph.runtime.events import Event
-from flowgraph.runtime.job import Job
-from flowgraph.runtime.run import Run
+from flowgraph.runtime.events import Entry, Feed, Listener
+from flowgraph.runtime.usage import Usage
+
+WORKING_KINDS = ("agent", "function", "approval", "memory")  # as against the blocks around those
 
 _MOST_UNWRITTEN_ROWS = 200
 
@@ -42,105 +42,104 @@ class Snapshot:
     tasks: int | None
 
     def __str__(self) -> str:
-        tasks = [] if self.tasks is None else [f"{self.tasks_ended:,} of {counted(self.tasks, 'task')}"]
+        ended = (
+            f"{self.tasks_ended:,} of {counted(self.tasks, 'task')}"
+            if self.tasks
+            else counted(self.tasks_ended, "task")
+        )
+        tasks = [] if self.tasks is None else [ended]
         others = [f"{count:,} {status}" for status, count in self.statuses.items() if count and status != "completed"]
         done = f"{counted(self.statuses['completed'], 'step')} done"
         return " · ".join([*tasks, done, *others, *totals(self.usage), duration(self.seconds)])
 
 
-def does_work(job: Job) -> bool:
-    """Whether it is an agent, a function or an approval, as against a block around those."""
-    step = job.node.step
-    return step.takes_slot or step.kind == "approval"
+@dataclass(slots=True)
+class _Running:
+    """What is under way in one run, by number. A body or a node is `None` where it is not in the flow as written."""
+
+    bodies: dict[int, Body | None] = field(default_factory=dict)
+    steps: dict[int, tuple[Node | None, Row | None]] = field(default_factory=dict)
 
 
-class Tally:
-    """A listener. `snapshot` may be called from another thread."""
+class Tally(Listener):
+    """`tasks` is the size of a batch, or 0 where that is not known. `snapshot` may be called from another thread."""
 
     def __init__(self, body: Body, tasks: int | None) -> None:
         self._body = body
         self._tasks = tasks
         self._started = time.monotonic()
         self._lock = threading.Lock()
-        self._written = _nodes_of(body)
+        self._most_rows = len(_nodes_of(body)) + _MOST_UNWRITTEN_ROWS
         self._rows: dict[Node | str, Row] = {}
         self._statuses: Counter[str] = Counter()
-        self._running: dict[Job, Row] = {}
-        self._fan_outs: set[Job] = set()
-        self._runs: set[Run] = set()
-        self._sweep_at = 0
+        self._expected: Counter[Node | str] = Counter()
+        self._runs: dict[int, _Running] = {}  # by the id of its feed
         self._runs_ended = 0
-        self._usage_of_ended = Usage()
+        self._usage = Usage()
 
-    async def __call__(self, event: Event) -> None:
-        if event.job and event.type in ("step_start", "step_end"):
-            with self._lock:
-                if event.status is None:
-                    self._start(event.job)
-                else:
-                    self._end(event.job, event.status)
+    def hear(self, entry: Entry, feed: Feed) -> None:
+        kind = entry["type"]
+        if kind == "token":
+            return
+        with self._lock:
+            if kind == "run_start":
+                self._runs[id(feed)] = _Running()
+            elif (run := self._runs.get(id(feed))) is None:
+                return  # from a step that outlived its run
+            elif kind == "step_start":
+                self._start(run, entry)
+            elif kind in ("step_end", "step_cut"):
+                self._end(run, entry["number"], entry["status"])
+            elif kind == "frame_start":
+                self._open(run, entry)
+            elif kind == "frame_end":
+                del run.bodies[entry["frame"]]
+            elif kind == "usage":
+                self._usage += Usage.from_dict(entry["usage"])
+            elif kind == "run_end":
+                for number in list(run.steps):
+                    self._end(run, number, "cancelled")
+                del self._runs[id(feed)]
+                self._runs_ended += entry["status"] != "cancelled"
 
-    def _start(self, job: Job) -> None:
-        run = job.run
-        if run not in self._runs and not (run.outer and self in run.outer.listeners):
-            self._runs.add(run)
-            if len(self._runs) > self._sweep_at:
-                self._sweep()
-        if job.node.step.fans_out:
-            self._fan_outs.add(job)
-        elif does_work(job):
-            row = self._running[job] = self._row(job.node)
+    def _open(self, run: _Running, entry: Entry) -> None:
+        # A plan's steps and the runs that code starts are compiled anew each time, so those go by name.
+        body: Body | None = self._body
+        if entry.get("owner") in run.steps:
+            owner = run.steps[entry["owner"]][0]
+            body = owner.step.bodies[entry["arm"]] if owner and "arm" in entry else None
+        run.bodies[entry["frame"]] = body
+        if "item" in entry:
+            self._expected.update(body.nodes if body else (self._fitting(step["name"]) for step in entry["steps"]))
+
+    def _start(self, run: _Running, entry: Entry) -> None:
+        body = run.bodies[entry["frame"]]
+        node = body.nodes[entry["number"] - entry["frame"]] if body else None
+        row = None
+        if entry["kind"] in WORKING_KINDS:
+            key = node or self._fitting(entry["step"])
+            if (row := self._rows.get(key)) is None:
+                once_a_task = (self._tasks or 0) if body is self._body else 0
+                row = self._rows[key] = Row(key if isinstance(key, str) else key.name, expected=once_a_task)
             row.statuses["running"] += 1
             self._statuses["running"] += 1
+        run.steps[entry["number"]] = node, row
 
-    def _end(self, job: Job, status: str) -> None:
-        if row := self._running.pop(job, None):
+    def _end(self, run: _Running, number: int, status: str) -> None:
+        if row := run.steps.pop(number)[1]:
             for statuses in (row.statuses, self._statuses):
                 statuses["running"] -= 1
                 statuses[status] += 1
-        elif job in self._fan_outs:
-            self._fan_outs.remove(job)
-            for key in self._keys_inside(job):
-                if key in self._rows:
-                    self._rows[key].expected += len(job.frames)
 
-    def _key(self, node: Node) -> Node | str:
-        # A plan's steps and the runs that code starts are compiled anew each time, so those go by name.
-        return node if node in self._written else node.name
-
-    def _keys_inside(self, fan_out: Job) -> list[Node | str]:
-        return [self._key(node) for node in fan_out.node.step.arms[0].nodes]
-
-    def _row(self, node: Node) -> Row:
-        key = self._key(node)
-        if key not in self._rows:
-            if isinstance(key, str) and len(self._rows) >= len(self._written) + _MOST_UNWRITTEN_ROWS:
-                key = "other steps"
-            once_a_task = (self._tasks or 0) if node.body is self._body else 0
-            self._rows.setdefault(key, Row(key if isinstance(key, str) else key.name, expected=once_a_task))
-        return self._rows[key]
-
-    def _sweep(self) -> None:
-        """Let go of what has ended. Neither a run nor a cancelled step says so in an event."""
-        for run in [run for run in self._runs if run.root.status != "running"]:
-            self._runs.remove(run)
-            self._runs_ended += 1
-            self._usage_of_ended += run.usage
-        for job in [job for job in (*self._running, *self._fan_outs) if job.status != "running"]:
-            self._end(job, job.status)
-        self._sweep_at = 2 * len(self._runs) + 64
+    def _fitting(self, name: str) -> str:
+        is_known = name in self._rows or name in self._expected
+        return name if is_known or max(len(self._rows), len(self._expected)) < self._most_rows else "other steps"
 
     def snapshot(self) -> Snapshot:
         with self._lock:
-            self._sweep()
-            rows = {key: Row(row.name, +row.statuses, row.expected) for key, row in self._rows.items()}
-            for job in self._fan_outs:
-                for key in self._keys_inside(job):
-                    if key in rows:
-                        rows[key].expected += len(job.frames)
-            usage = sum((run.usage for run in self._runs), self._usage_of_ended)
+            rows = {key: Row(r.name, +r.statuses, r.expected + self._expected[key]) for key, r in self._rows.items()}
             seconds = time.monotonic() - self._started
-            return Snapshot(rows, +self._statuses, usage, seconds, self._runs_ended, self._tasks)
+            return Snapshot(rows, +self._statuses, self._usage, seconds, self._runs_ended, self._tasks)
 
 
 def _nodes_of(body: Body) -> set[Node]:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from flowgraph.common.usage import Usage
+from flowgraph.runtime.usage import Usage
 from flowgraph.values.text import plain
 
 # Control codes, marks that reorder the text around them, and what UTF-8 or XML cannot hold.

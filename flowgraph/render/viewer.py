@@ -8,8 +8,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from flowgraph.common.usage import Usage
-from flowgraph.durable.places import with_path
 from flowgraph.render import DrawError
 from flowgraph.render.images import to_svg
 from flowgraph.render.run_picture import run_picture, run_totals
@@ -17,6 +15,8 @@ from flowgraph.render.text import MARKS, dollars, duration, one_line, printable,
 from flowgraph.render.theme import asset, palette, recolouring
 from flowgraph.render.timing import critical_path
 from flowgraph.runs.trace import Trace, usages
+from flowgraph.runtime.events import with_path
+from flowgraph.runtime.usage import Usage
 
 Section = tuple[str, int, str]  # a heading, a link to its text, and a tone
 

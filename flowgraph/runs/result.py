@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from flowgraph.common.errors import LimitError, describe
 from flowgraph.compiler.scope import names_in
-from flowgraph.runs.trace import Trace, graph_of, trace_of
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
+from flowgraph.durable.journal import Journal
+from flowgraph.durable.requests import Pending, Requests
+from flowgraph.durable.work import keeper_of
+from flowgraph.runs.trace import Trace, entries_of, graph_of, trace_of
+from flowgraph.runtime.events import Entry
 from flowgraph.runtime.reading import Many, find_under, value_of
+from flowgraph.runtime.run import Run
+from flowgraph.runtime.scheduler import Frame
 from flowgraph.values.text import brief, plain, to_text
 
 if TYPE_CHECKING:
     import networkx as nx
-
-    from flowgraph.runtime.run import Run
 
 
 class RunError(RuntimeError):
@@ -39,26 +39,14 @@ class SetupError(RunError, ValueError):
     """A run was refused before any step started, as for a missing key."""
 
 
-@dataclass(frozen=True, slots=True)
-class Handoff:
-    source: str
-    target: str
-    message: str
-    context: Any = None
-
-
-@dataclass(frozen=True, slots=True)
-class Turn:
-    node_id: str
-    output: Any
-
-
 class RunResult:
     """`status` is `completed`, `paused`, `stopped`, `failed` or `cancelled`. What is costly is built when asked for."""
 
-    def __init__(self, run: Run, flow: str) -> None:
-        root = self.frame = run.root
-        self.flow = flow
+    def __init__(self, root: Frame, resume_as: str = "resume") -> None:
+        self.frame = root
+        run = root.run
+        self.flow = run.flow
+        self._resume_as = resume_as
         self.run_id = run.id
         self.usage = run.usage
         self.seconds = run.loop.time() - run.started
@@ -73,9 +61,13 @@ class RunResult:
         if self.failure and isinstance(self.failure.exception, LimitError):
             self.stop_reason = self.failure.exception.limit
         self.output: Any = root.output if root.status == "completed" else None
-        self.failures = sorted(run.caught, key=lambda failure: (failure.path, failure.step))
+        self.failures = sorted(run.caught_failures, key=lambda failure: (failure.path, failure.step))
         self.failures += [self.failure] if self.failure else []
-        self.pending = sorted(run.pending.values())
+        requests, journal = run.find(Requests), keeper_of(run)
+        self.pending: list[Pending] = requests.of(run) if requests else []
+        own = journal if isinstance(journal, Journal) and journal.run is run else None
+        self.kept: list[str] = sorted(own.kept) if own else []
+        self.to_redo = own.to_redo if own else []
 
     @cached_property
     def outputs(self) -> dict[str, Any]:
@@ -91,40 +83,31 @@ class RunResult:
     @cached_property
     def history(self) -> list[dict[str, Any]]:
         """The conversation as JSON messages, to pass as `history` for its next turn."""
-        messages = [*self.frame.run.history, {"role": "user", "content": to_text(self.frame.task)}]
+        messages = [*(self.frame.run.options.history or ()), {"role": "user", "content": to_text(self.frame.task)}]
         if self.frame.status == "completed":
-            speaker = {"name": self.node_history[-1].node_id} if self.node_history else {}
+            speaker = {"name": self._last_speaker} if self._last_speaker else {}
             messages.append({"role": "assistant", "content": to_text(self.output), **speaker})
         return messages
 
-    def _swarm_turns(self) -> Iterator[Job]:
-        def turns(frame: Frame) -> Iterator[Job]:
-            for job in frame.jobs:
-                for inner in job.frames if not job.node.step.takes_slot else ():
-                    yield from inner.jobs if job.node.step.kind == "swarm" else turns(inner)
-
-        return turns(self.frame)
-
-    @cached_property
-    def node_history(self) -> list[Turn]:
-        """The turns of the flow's swarms."""
-        return [Turn(job.node.name, job.value) for job in self._swarm_turns()]
-
-    @cached_property
-    def handoffs(self) -> list[Handoff]:
-        """The handoffs that the flow's swarms carried out."""
-        return [
-            Handoff(job.node.name, entry["target"], entry["message"], entry["context"])
-            for job in self._swarm_turns()
-            for entry in job.log
-            if entry["type"] == "handoff"
-        ]
+    @property
+    def _last_speaker(self) -> str | None:
+        """Who gave the output, where the next turn should go on with them."""
+        return None
 
     @cached_property
     def trace(self) -> Trace:
         """Every step with its prompt, reply, times and usage, as plain data."""
-        facts = ("run_id", "status", "flow", "seconds", "output", "error")
-        return trace_of(self.frame, **{name: getattr(self, name) for name in facts})
+        opening = {"type": "run_start", "flow": self.flow, "task": self.frame.task}
+        return trace_of(self.run_id, [opening, *entries_of(self.frame), self.closing()])
+
+    def closing(self) -> Entry:
+        """The run's entry `run_end`."""
+        cause = self.failure.exception if self.failure else self.frame.run.interruption
+        return {
+            "type": "run_end", "at": self.frame.run.clock(), "status": self.status, "seconds": self.seconds,
+            "output": self.output, "error": self.error, "error_type": cause and type(cause).__name__,
+            "usage": self.usage.to_dict(),
+        }  # fmt: skip
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
@@ -152,8 +135,13 @@ class RunResult:
             run, failure = self.frame.run, self.failure
             cause = failure.exception if failure else run.interruption
             error = RunError(self.error or "The run was cancelled.", self, failure.step if failure else None, cause)
-            error.args = (f"{error}{run.how_to_resume}",)
+            error.args = (f"{error}{self.hint()}",)
             raise error
+
+    def hint(self, **options: Any) -> str:
+        """A line that says how to carry the run on, if it is stored."""
+        run = self.frame.run
+        return f"\n{how_to_resume(run, self._resume_as, **options)}" if run.options.store and keeper_of(run) else ""
 
     def to_dict(self, *, outputs: bool = True) -> dict[str, Any]:
         """The result as JSON values."""
@@ -165,6 +153,7 @@ class RunResult:
                 "output": self.output,
                 **({"outputs": self.outputs, "history": self.history} if outputs else {}),
                 "truncated": self.truncated,
+                "kept": self.kept,
                 "error": self.error,
                 "stop_reason": self.stop_reason,
                 "failures": failures,
@@ -180,6 +169,18 @@ class RunResult:
 
     def __repr__(self) -> str:
         return f"<Result {self.status}: {brief(self.output) if self.error is None else self.error}>"
+
+
+def how_to_resume(run: Run, resume_as: str, run_id: str | None = None, instead: str | None = None, **more: Any) -> str:
+    """`instead` words a way to carry on other than `resume`."""
+    options, name = run.options, run_id or run.id
+    store = "True" if options.store is True else repr(str(options.store))
+    store += "".join(f", {option}={value!r}" for option, value in more.items())
+    how = f"{instead} run_id={name!r}, store={store}" if instead else f"{resume_as}({name!r}, store={store})"
+    # An object is never stored.
+    again = [*["model"] * (not isinstance(options.model, str | None)), *["deps"] * (options.deps is not None)]
+    also = f"\nGive it {' and '.join(again)} again." if again and not instead else ""
+    return f"The work so far is stored. To carry on: {how}{also}"
 
 
 def _none_ran(many: Many) -> bool:

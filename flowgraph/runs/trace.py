@@ -1,4 +1,4 @@
-"""What ran, as plain data. Results, the store, diagrams and the viewer all read this one form.
+"""What ran, as plain data, made from a run's entries. Results, diagrams and the viewer all read this one form.
 
     {"run_id", "status", "flow", "task", "output", "error", "seconds",
      "steps": [...], "frames": [...], "texts": [...], "links": [...]}
@@ -17,101 +17,143 @@ That keeps a trace linear in the outputs; `prompt_text` gives the text back.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from flowgraph.common.usage import Usage
+from flowgraph.runtime.events import Entry
+from flowgraph.runtime.scheduler import Frame
+from flowgraph.runtime.usage import Usage
 
 if TYPE_CHECKING:
     import networkx as nx
 
-    from flowgraph.compiler.graph import Body
-    from flowgraph.runtime.frame import Frame
-    from flowgraph.runtime.job import Job
-
 Trace = dict[str, Any]
 
+_LOGGED = frozenset({"prompt", "reply", "approval", "tool_call", "retry", "handoff"})
+_NOT_IN_LOG = frozenset({"at", "seq", "number", "frame", "step", "kind", "path"})
 
-def trace_of(root: Frame, **facts: Any) -> Trace:
-    jobs = list(root.walk())
-    frames = [root, *(frame for job in jobs for frame in job.frames)]
-    numbers: dict[Job | Frame | None, int] = {job: n for n, job in enumerate(jobs)}
-    numbers.update({frame: n for n, frame in enumerate(frames)})
-    texts: dict[str, int] = {}
-    links: dict[tuple[int | None, int], int] = {}
 
-    def link(parts: Iterable[str]) -> int | None:
+def entries_of(frame: Frame) -> Iterator[Entry]:
+    """The entries that a listener heard, or would have. A run that nobody listens to does not pay for making them."""
+    if not frame.jobs:  # the run was refused
+        return
+    yield frame.opening()
+    for job in frame.jobs:
+        if job.started is not None:
+            yield job.opening()
+            yield from job.log
+            for inner in job.frames:
+                yield from entries_of(inner)
+            if job.status != "running":
+                yield job.closing(job.status)
+    yield frame.closing()
+
+
+@dataclass(slots=True)
+class _Heard:
+    """What the entries said of one frame."""
+
+    opening: Entry
+    status: str = "running"
+    of_step: dict[int, list[Entry]] = field(default_factory=dict)  # by the step's number
+
+
+def trace_of(run_id: str, entries: Iterable[Entry], unended: str = "cancelled") -> Trace:
+    """The trace of one call of a run. `unended` is the status of what the entries do not see to its end."""
+    trace: Trace = {"run_id": run_id, "status": unended, "seconds": 0.0, "output": None, "error": None}
+    heard: dict[int, _Heard] = {}
+    for entry in entries:
+        trace["seconds"] = entry.get("at", trace["seconds"])
+        match entry["type"]:
+            case "run_start":
+                trace |= {"flow": entry["flow"], "task": entry["task"]}
+            case "run_end":
+                trace |= {name: entry[name] for name in ("status", "seconds", "output", "error")}
+            case "frame_start":
+                heard[entry["frame"]] = _Heard(entry)
+            case _ if entry["frame"] not in heard:  # a full disk took the entries that opened it
+                pass
+            case "frame_end":
+                heard[entry["frame"]].status = entry["status"]
+            case _:
+                heard[entry["frame"]].of_step.setdefault(entry["number"], []).append(entry)
+    return trace | _Builder(list(heard.values()), unended).parts
+
+
+class _Builder:
+    """Puts frames and steps in written order, a block before its contents, and numbers them so."""
+
+    def __init__(self, heard: list[_Heard], unended: str) -> None:
+        self._unended = unended
+        self._opened_by: dict[int, list[_Heard]] = {}
+        for frame in heard[1:]:
+            self._opened_by.setdefault(frame.opening["owner"], []).append(frame)
+        for opened in self._opened_by.values():
+            if "item" in opened[0].opening:  # items that are handed on one by one start in any order
+                opened.sort(key=lambda frame: frame.opening["path"])
+        steps = [step for root in heard[:1] for step in self._walk(root)]
+        frames = [*heard[:1], *(frame for _, number in steps for frame in self._opened_by.get(number, ()))]
+        self._steps = {number: place for place, (_, number) in enumerate(steps)}
+        self._frames = {frame.opening["frame"]: place for place, frame in enumerate(frames)}
+        self._texts: dict[str, int] = {}
+        self._links: dict[tuple[int | None, int], int] = {}
+        self.parts = {"steps": [self._step(*step) for step in steps], "frames": list(map(self._frame, frames))}
+        self.parts |= {"texts": [*self._texts], "links": [*self._links]}  # type: ignore[list-item]
+
+    def _walk(self, frame: _Heard) -> Iterator[tuple[_Heard, int]]:
+        first = frame.opening["frame"]
+        for number in range(first, first + len(frame.opening["steps"])):
+            yield frame, number
+            for inner in self._opened_by.get(number, ()):
+                yield from self._walk(inner)
+
+    def _step(self, frame: _Heard, number: int) -> dict[str, Any]:
+        first = frame.opening["frame"]
+        written = frame.opening["steps"][number - first]
+        may_start = frame.status == "paused" or frame.status == self._unended == "running"
+        step: dict[str, Any] = written | {
+            "frame": self._frames[first],
+            "parents": [self._steps[first + parent] for parent in written["parents"]],
+            "status": "waiting" if may_start else "skipped",
+        }
+        if number not in self._opened_by:
+            step.pop("arms", None)
+        for entry in frame.of_step.get(number, ()):
+            kind, at = entry["type"], round(entry["at"], 6)
+            if kind == "step_start":
+                step |= {"status": self._unended, "started": at, "ended": at}
+                if entry.get("cause") in self._steps:
+                    step["cause"] = self._steps[entry["cause"]]
+            elif kind in ("step_end", "step_cut"):
+                names = ("status", "usage", "error", "truncated", "replayed", *["output"] * ("block" not in entry))
+                step |= {"ended": at, **{name: entry[name] for name in names if name in entry}}
+            elif kind in _LOGGED and (kind != "retry" or "error" in entry):
+                step.setdefault("log", []).append(self._logged(entry))
+        return step
+
+    def _logged(self, entry: Entry) -> dict[str, Any]:
+        logged = {name: value for name, value in entry.items() if name not in _NOT_IN_LOG} | {"time": entry["at"]}
+        if entry["type"] == "prompt":
+            logged |= {"system": self._link([entry["system"]]), "user": self._link(entry["user"])}
+        return logged
+
+    def _link(self, parts: Iterable[str]) -> int | None:
         last = None
         for part in parts:
-            last = links.setdefault((last, texts.setdefault(part, len(texts))), len(links))
+            last = self._links.setdefault((last, self._texts.setdefault(part, len(self._texts))), len(self._links))
         return last
 
-    steps = []
-    for job in jobs:
-        step = _step(job, numbers, root.run.top.started)
-        if job.log:
-            step["log"] = [
-                entry | {"system": link([entry["system"]]), "user": link(entry["user"])}
-                if entry["type"] == "prompt"
-                else entry
-                for entry in job.log
-            ]
-        steps.append(step)
-    described = [_frame(frame, numbers) for frame in frames]
-    return {**facts, "task": root.task, "steps": steps, "frames": described, "texts": [*texts], "links": [*links]}
-
-
-def _step(job: Job, numbers: dict[Job | Frame | None, int], zero: float) -> dict[str, Any]:
-    node, siblings = job.node, job.frame.jobs
-    status = job.status
-    unstarted = "waiting" if job.frame.status == "paused" else "skipped"
-    step = {
-        "name": node.name,
-        "id": node.id,
-        "kind": node.step.kind,
-        "frame": numbers[job.frame],
-        "parents": [numbers[siblings[parent.index]] for parent in node.parents],
-        "status": unstarted if status in ("waiting", "queued") else "cancelled" if status == "running" else status,
-    }
-    if job.started is not None:
-        step["started"] = round(job.started - zero, 6)
-        step["ended"] = round((job.started if job.ended is None else job.ended) - zero, 6)
-    if job.cause in numbers:
-        step["cause"] = numbers[job.cause]
-    if node.step.head:
-        step["head"] = node.step.head
-    if node.heading:
-        step["heading"] = node.heading
-    if len(node.step.arms) > 1 and job.frames:
-        step["arms"] = {arm.title or arm.nodes[0].name: _gist(arm) for arm in node.step.arms}
-    if status == "completed" and not node.step.exports:
-        step["output"] = job.value
-    if job.usage.calls:
-        step["usage"] = job.usage.to_dict()
-    if job.failure:
-        step["error"] = job.failure.error
-    if job.truncated:
-        step["truncated"] = True
-    if job.replayed:
-        step["replayed"] = True
-    return step
-
-
-def _gist(arm: Body) -> str:
-    return arm.order[0].name + " …" * (len(arm.nodes) > 1)
-
-
-def _frame(frame: Frame, numbers: dict[Job | Frame | None, int]) -> dict[str, Any]:
-    described: dict[str, Any] = {"owner": numbers.get(frame.owner), "path": frame.path, "status": frame.status}
-    if frame.body.title:
-        described["title"] = frame.body.title
-    if frame.body.item_name and frame.item:
-        described["item"] = frame.item.value
-        if frame.item.sources:
-            described["sources"] = [numbers[source] for source in frame.item.sources]
-    if frame.previous in numbers:
-        described["previous"] = numbers[frame.previous]
-    return described
+    def _frame(self, frame: _Heard) -> dict[str, Any]:
+        opening = frame.opening
+        status = self._unended if frame.status == "running" else frame.status
+        described = {"owner": self._steps.get(opening.get("owner", -1)), "path": opening["path"], "status": status}
+        described |= {name: opening[name] for name in ("title", "item") if name in opening}
+        if "sources" in opening:
+            described["sources"] = [self._frames[source] for source in opening["sources"]]
+        if opening.get("previous") in self._frames:
+            described["previous"] = self._frames[opening["previous"]]
+        return described
 
 
 def prompt_text(trace: Trace, link: int | None) -> str:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from flowgraph.common.forks import after_fork
-from flowgraph.runtime.job import Job, current_job
 from flowgraph.runtime.loop_threads import LoopThread, PooledLoop, pool
 from flowgraph.runtime.outcome import Interrupt
+from flowgraph.runtime.scheduler import Job, current_job
 
 T = TypeVar("T")
 _CANCEL_SECONDS = 2.0

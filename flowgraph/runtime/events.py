@@ -1,81 +1,66 @@
-"""What a run reports as it goes, and the bounded channel that carries it to a reader."""
+"""What happens in a run, as a sequence of plain data.
 
-from __future__ import annotations
+An entry is a dict with a `type` and `at`, the seconds since the call began. Streams, progress, spans, the store and
+traces all read entries, and none of them sees the scheduler's own objects.
 
-import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+| type | has |
+|---|---|
+| `frame_start` | `frame`, `owner` (a step's number), `arm` (which of the owner's bodies it runs, if one as written), `path`, `steps` (see `Body.layout`), and where they apply `title`, `item`, `sources` and `previous` |
+| `frame_end` | `frame`, `status` |
+| `step_start` | `cause`, the step whose end let it start |
+| `step_end`, `step_cut` | `status`, and where they apply `output`, `error`, `error_type`, `usage`, `truncated` and `replayed`. A step that was cancelled is cut |
+| `prompt`, `reply`, `approval`, `usage`, and the rest of a stream's events | what the step noted |
+| `run_start`, `run_end` | `flow` and `task`; `status`, `output` and `error` |
 
-if TYPE_CHECKING:
-    from flowgraph.runs.result import RunResult
-    from flowgraph.runtime.job import Job
+Steps are numbered through all nesting, and a frame has the number of its first step. A step's entries have `number`,
+`frame`, `step`, `kind` and `path`. The types that a stream shows have `seq` too, which counts them from 1.
+"""  # noqa: E501
 
-_BUFFERED_EVENTS = 1024
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+Entry = dict[str, Any]
+EventType = Literal["step_start", "token", "tool_call", "handoff", "retry", "step_end", "run_end"]
+
+_IN_STREAMS = frozenset(get_args(EventType))
+
+
+def with_path(name: str, path: Sequence[int]) -> str:
+    """`find[3]`: a step and its item, round or turn."""
+    return name + "".join(f"[{number}]" for number in path)
+
+
+class Listener(ABC):
+    @abstractmethod
+    def hear(self, entry: Entry, feed: "Feed") -> None:
+        """Called on the run's loop, in the task of the step that the entry is about. It must not change the entry."""
+
+
+class Reader(Listener):
+    """A listener that a person or a program reads as the run goes on. Models stream their tokens only for one."""
+
+    @abstractmethod
+    def is_behind(self, *, starting: bool) -> bool:
+        """Whether a step should wait: before it starts new work, or else before it sends another token."""
+
+    @abstractmethod
+    async def has_read(self) -> None:
+        """Wait until the reader comes back for more."""
 
 
 @dataclass(slots=True)
-class Event:
-    """`path` has a number for each enclosing item, round and turn. `kind` is the step's: `agent`, `each`, ..."""
+class Feed:
+    """The entries of one run, and of the runs inside it, on their way to the listeners that were given for that run."""
 
-    type: str  # step_start, token, tool_call, handoff, retry, step_end or run_end
-    step: str | None = None
-    path: tuple[int, ...] = ()
-    kind: str | None = None
-    text: str | None = None  # token; a handoff's message
-    output: Any = None  # step_end, tool_call
-    status: str | None = None  # step_end
-    error: str | None = None  # step_end, tool_call, retry
-    truncated: bool = False  # step_end: the output was cut at the agent's `max_tokens`
-    tool: str | None = None  # tool_call
-    arguments: Any = None  # tool_call
-    target: str | None = None  # handoff
-    result: RunResult | None = None  # run_end
-    job: Job | None = field(default=None, repr=False, compare=False)
+    run_id: str
+    began: float  # the Unix time at which `at` is zero
+    listeners: Sequence[Listener]
+    seq: int = 0
 
-
-Listener = Callable[[Event], Awaitable[None]]
-"""Models are asked to stream only if a listener has `wants_tokens = True`."""
-
-
-class _Channel:
-    """Steps wait here when the reader falls behind, which bounds memory."""
-
-    wants_tokens = True
-
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.events: list[Event] = []
-        self.filled = asyncio.Event()
-        self.drained = asyncio.Event()
-
-    async def __call__(self, event: Event) -> None:
-        # A step that blocks this loop with a sync `run` reports from another, and waiting there would never end.
-        while len(self.events) >= _BUFFERED_EVENTS and asyncio.get_running_loop() is self.loop:
-            self.drained.clear()
-            with event.job.off_the_clock() if event.job else nullcontext():
-                await self.drained.wait()
-        self.events.append(event)
-        self.filled.set()
-
-    async def take(self) -> list[Event]:
-        await self.filled.wait()
-        self.filled.clear()
-        self.drained.set()
-        events, self.events = self.events, []
-        return events
-
-
-async def batches(start: Callable[[Listener], Coroutine[Any, Any, RunResult]]) -> AsyncGenerator[list[Event]]:
-    """The events of a run, as many at a time as are ready, ending in `run_end`. Closing it cancels the run."""
-    channel = _Channel()
-    running = asyncio.create_task(start(channel))
-    running.add_done_callback(lambda _: channel.filled.set())
-    try:
-        while channel.events or not running.done():
-            yield await channel.take()
-        yield [Event("run_end", result=running.result())]
-    finally:
-        running.cancel()
-        await asyncio.gather(running, return_exceptions=True)
+    def send(self, entry: Entry) -> None:
+        if entry["type"] in _IN_STREAMS:
+            entry["seq"] = self.seq = self.seq + 1
+        for listener in self.listeners:
+            listener.hear(entry, self)

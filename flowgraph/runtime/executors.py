@@ -8,6 +8,7 @@ import inspect
 import queue
 import threading
 import time
+from abc import ABC
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import AbstractContextManager, aclosing, closing, nullcontext
@@ -73,18 +74,15 @@ class Host(Protocol):
         """Await `function(argument, on_text)` in the one process that serves `key`, which outlives the call."""
 
 
+class Pretender(ABC):  # noqa: B024
+    """An executor that only pretends, as a dry run's does. Nothing may go round it to a real model or server."""
+
+
 def check_executor(choice: Any) -> None:
     if choice == "ray":
         require_extra("ray", "ray", "executor='ray'")
     elif choice not in (None, "threads") and not isinstance(choice, Executor):
         raise ValueError(f"executor must be 'threads', 'ray' or an object with `call`, not {choice!r}.")
-
-
-def start_ray() -> Executor:
-    """Blocks for seconds the first time."""
-    from flowgraph.integrations.ray.executor import RayExecutor
-
-    return RayExecutor()
 
 
 def is_async(function: Callable[..., Any]) -> bool:

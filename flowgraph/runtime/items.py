@@ -1,18 +1,13 @@
-"""The items of a fan-out, and where each came from."""
+"""The list that a fan-out runs over."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowgraph.values.digests import digest
-
-if TYPE_CHECKING:
-    from flowgraph.runtime.job import Job
-    from flowgraph.runtime.reading import Origins
 
 
 class Rows:
@@ -32,14 +27,3 @@ class Rows:
             seen[key] += 1
             tags.append(f"{key.hex()}.{seen[key]}")
         return tags
-
-
-@dataclass(slots=True)
-class Item:
-    value: Any
-    origins: Origins
-    position: tuple[int, ...]  # in the list, or in each of the lists that were joined
-    rows: tuple[tuple[Rows, int], ...] = ()  # the lists that it was taken from, and where
-    giver: Job | None = None  # the step whose whole output it is
-    sources: tuple[Any, ...] = ()  # the frames of the fan-outs that it has just come through
-    absent: bool = False  # it stands for a step that failed or did not run, and reads as that step does

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from flowgraph.values.text import brief
+
+Ending = Literal["completed", "failed", "cancelled", "paused", "stopped"]
+"""How a step, a frame or a run ended. `paused` waits for a person, and `stopped` was refused or met a swarm's limit."""
+
+Status = Ending | Literal["waiting", "queued", "running", "skipped"]
+"""A step goes from `waiting` through `queued` and `running` to its ending. `skipped` is outside the run's targets."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +43,6 @@ class Interrupt(BaseException):
     Like a cancellation it is no `Exception`, so that it passes through users' handlers on its way out.
     """
 
-    def __init__(self, status: str) -> None:
+    def __init__(self, status: Ending) -> None:
         super().__init__(status)
         self.status = status

@@ -12,8 +12,7 @@ from flowgraph.syntax.fields import is_index
 from flowgraph.values.text import brief
 
 if TYPE_CHECKING:
-    from flowgraph.runtime.frame import Frame
-    from flowgraph.runtime.job import Job
+    from flowgraph.runtime.scheduler import Frame, Job
 
 Origins = Mapping["Job", "Frame"]  # for each `each` that an item came through, the frame that it came from
 

@@ -9,7 +9,6 @@ from itertools import count
 from typing import Protocol
 
 _arrivals = count()
-_CYCLES_TO_REACT = 3  # of the loop, from the end of a nested flow to the release of what follows it
 
 
 class Ticket(Protocol):
@@ -22,12 +21,12 @@ class Ticket(Protocol):
 class Slots:
     """A run with its own `concurrency` inside another has slots of its own, and a ticket needs one of each."""
 
-    __slots__ = ("_pause", "free", "outer", "size", "waiting")
+    __slots__ = ("_holds", "free", "outer", "size", "waiting")
 
     def __init__(self, size: int, outer: Slots | None = None) -> None:
         self.size = self.free = size
         self.outer = outer
-        self._pause = 0
+        self._holds = 0
         self.waiting: list[tuple[float, int, Ticket]] = []
 
     def ask(self, ticket: Ticket, priority: float) -> None:
@@ -36,25 +35,29 @@ class Slots:
 
     def grant(self, freed: int = 0) -> None:
         outermost = self._pass_outward(freed)
-        while outermost.free and outermost.waiting and not outermost._pause:
+        while outermost.free and outermost.waiting and not outermost._holds:
             ticket = heappop(outermost.waiting)[2]
             outermost.free -= 1
             if not ticket.take():
                 ticket.slots._pass_outward(1)
 
     def let_block_react(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Grant nothing until a block that was just woken has queued its steps, which may outrank those waiting."""
-        outermost = self._pass_outward(0)
-        if not outermost._pause:
-            loop.call_soon(outermost._count_down, loop)
-        outermost._pause = _CYCLES_TO_REACT
+        """Grant nothing until the block that was just woken has had its turn, as its steps may outrank those waiting.
 
-    def _count_down(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._pause -= 1
-        if self._pause:
-            loop.call_soon(self._count_down, loop)
-        else:
-            self.grant()
+        The loop runs callbacks in the order in which they were queued, so this one comes right after the block's.
+        """
+        outermost = self._pass_outward(0)
+        outermost._holds += 1
+        loop.call_soon(outermost._end_hold)
+
+    def grant_soon(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Grant once the running task yields, so that all the steps that it queues until then compete."""
+        if not self._pass_outward(0)._holds:
+            self.let_block_react(loop)
+
+    def _end_hold(self) -> None:
+        self._holds -= 1
+        self.grant()
 
     def _pass_outward(self, freed: int) -> Slots:
         slots = self

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from flowgraph.compiler.graph import Node
-from flowgraph.runtime.frame import Frame
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import Origins, last_completed, origins_of
+from flowgraph.runtime.scheduler import Frame, Job
 
 # Whose value a section shows: a job's, the item of a frame, one step's for every item of a fan-out, or the task.
 Holder = Job | Frame | tuple[Job, Node] | Literal["task"]

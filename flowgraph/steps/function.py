@@ -3,28 +3,28 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from flowgraph.common.errors import LimitError, StoreError
 from flowgraph.compiler.explain.advice import input_of
-from flowgraph.compiler.graph import Node, Schema, Step
+from flowgraph.compiler.graph import Node, Schema
 from flowgraph.compiler.schemas import Shape
 from flowgraph.compiler.scope import Scope
-from flowgraph.durable.places import place_of
+from flowgraph.durable.work import Work, once
 from flowgraph.models.throttle import back_off
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.reading import read
-from flowgraph.steps.signature import UserFunction
-from flowgraph.values.codec import Codec
+from flowgraph.runtime.scheduler import Job, Runnable
+from flowgraph.steps.signature import UserFunction, note_raised
+from flowgraph.values.codec import decode, encode
+from flowgraph.values.digests import Digests, digest
+from flowgraph.values.schemas import schema_of
 from flowgraph.values.text import SCALARS
 
 _Parameter = inspect.Parameter
-_Named = dict[str, Any]
 
 
-class FunctionStep(Step):
+class FunctionStep(Runnable):
     """Its first parameter takes the input, and its keyword-only parameters are references."""
 
     kind = "function"
@@ -36,19 +36,12 @@ class FunctionStep(Step):
         self._keywords = [p for p in own if p.kind is _Parameter.KEYWORD_ONLY]
 
     @cached_property
-    def _codec(self) -> Codec:
-        function = self.user.function
-        return Codec(
-            function if inspect.isclass(function) else self.user.resolve(self.user.signature.return_annotation)
-        )
-
-    @cached_property
     def schema(self) -> Schema | None:
-        return self._codec.schema
+        return schema_of(self.user.gives)
 
     @cached_property
     def input_schema(self) -> Schema | None:
-        return Codec(self.user.resolve(self._positional[0].annotation)).schema if self._positional else None
+        return schema_of(self.user.resolve(self._positional[0].annotation)) if self._positional else None
 
     @cached_property
     def _wanted(self) -> Shape:
@@ -60,7 +53,8 @@ class FunctionStep(Step):
 
     @property
     def definition(self) -> Any:
-        return self.user.definition
+        user = self.user
+        return [user.definition.code, user.version, user.marks.pure and user.definition.constants]
 
     def bind(self, scope: Scope) -> None:
         name = scope.node.name
@@ -85,57 +79,72 @@ class FunctionStep(Step):
                     "To read another step's output, give it a keyword-only parameter of that step's name."
                 )
 
-    async def run(self, job: Job) -> Any:
-        user, journal = self.user, job.run.journal
-        args: tuple[Any, ...] = (job.input,) if self._positional else ()
-        references = job.node.references
-        kwargs = {name: read(reference, job.frame) for name, reference in references.items()} if references else {}
-        received: Any = (args, kwargs)
-        if journal:
-            given = (*zip([""], args, strict=False), *kwargs.items())
-            received = [f"{name}={journal.digests.of(value)}" for name, value in given]
-            if record := journal.begin_step(job, user.definition, received):
-                with suppress(ValueError):  # its return type has been edited, so it runs again
-                    value = self._codec.load(*record)
-                    job.replayed = True
-                    journal.replay_inside(job.key or b"", job)
-        if not job.replayed:
-            context = user.context(job, place_of(job), received) if user.context_names else None
-            call = self._retrying if user.marks.retries else self._call
-            try:
-                value = job.run.copies.kept(await call(job, args, kwargs, context), job.node, job.frame.item)
-            except BaseException as error:
-                job.run.redaction.note_raised(job.run, error)
-                job.run.copies.explain(error, job.node)
-                raise
-            if journal and job.key:
-                kind, text, value = self._codec.round_trip(value)
-                if job.frames:
-                    journal.keep_inside(job.key, job, job.frames)
-                journal.put(job.key, job.node.name, kind, text)
-        return value
+    def run(self, job: Job) -> Awaitable[Any]:
+        return once(FunctionCall(job, self.user, self._positional[0] if self._positional else None))
 
-    def _call(self, job: Job, args: tuple[Any, ...], kwargs: _Named, context: _Named | None) -> Awaitable[Any]:
+
+class FunctionCall(Work[Any]):
+    kind = "function"
+
+    def __init__(self, job: Job, user: UserFunction, first: _Parameter | None) -> None:
+        """`first` is the parameter that takes the step's input, if there is one."""
+        self.job = job
+        self.user = user
+        self._first = first
+        self.args: tuple[Any, ...] = (job.input,) if first else ()
+        references = job.node.references
+        self.kwargs = {name: read(used, job.frame) for name, used in references.items()} if references else {}
+        self.effect = not user.marks.pure
+        self.version = user.version
+
+    def definition(self) -> str:
+        return self.user.definition.code
+
+    def constants(self) -> str:
+        return self.user.definition.constants
+
+    def given(self, digests: Digests) -> str:
+        if self.args and not self.kwargs:
+            return digests.of(self.args[0])
+        return digest(
+            *map(digests.of, self.args), {name: digests.of(value) for name, value in self.kwargs.items()}
+        ).hex()
+
+    def encode(self, value: Any) -> str:
+        return encode(value) if type(value) in SCALARS else encode(value, (self.user.gives, self.user.defined))
+
+    def decode(self, text: str) -> Any:
+        return decode(text, (self.user.gives, self.user.defined))
+
+    async def perform(self) -> Any:
+        job, attempt = self.job, 0
+        while True:
+            try:
+                return self.from_function(await self._call())
+            except BaseException as error:
+                note_raised(job, error)
+                job.run.copies.explain(error, job.node)
+                attempt += 1
+                is_final = isinstance(error, LimitError | StoreError) or not isinstance(error, Exception)
+                if is_final or attempt > self.user.marks.retries:
+                    raise
+                job.note("retry", error=job.run.redaction.describe(error))
+            await job.wait(asyncio.sleep(back_off(attempt)))
+
+    def from_function(self, returned: Any) -> Any:
+        job = self.job
+        return job.run.copies.kept(returned, job.node, job.frame.item)
+
+    def _call(self) -> Awaitable[Any]:
+        job, args, kwargs = self.job, self.args, self.kwargs
         copies = job.run.copies
         if args and type(args[0]) not in SCALARS:
             args = (copies.of(args[0], job.node, job.frame.item),)
         if kwargs:
             kwargs = {name: copies.of(value, job.node, job.frame.item) for name, value in kwargs.items()}
-        if context:
-            kwargs = kwargs | context
-            for first in self._positional[:1]:
+        if self.user.context_names:
+            kwargs = kwargs | self.user.context(self)
+            if first := self._first:
                 kwargs[first.name] = args if first.kind is _Parameter.VAR_POSITIONAL else args[0]
             args, kwargs = self.user.arrange(kwargs)
-        return self.user.call(job, args, kwargs)
-
-    async def _retrying(self, job: Job, args: tuple[Any, ...], kwargs: _Named, context: _Named | None) -> Any:
-        for attempt in range(self.user.marks.retries):
-            try:
-                return await self._call(job, args, kwargs, context)
-            except (LimitError, StoreError):
-                raise
-            except Exception as error:
-                job.run.redaction.note_raised(job.run, error)
-                await job.report("retry", error=job.run.redaction.describe(error))
-            await job.wait(asyncio.sleep(back_off(attempt + 1)))
-        return await self._call(job, args, kwargs, context)
+        return self.user.call(self, args, kwargs)

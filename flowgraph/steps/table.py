@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from flowgraph.common import plugins
 from flowgraph.compiler.graph import Step
-from flowgraph.integrations.frameworks import foreign_step
 from flowgraph.steps.function import FunctionStep
 from flowgraph.steps.marks import name_of
 from flowgraph.syntax import FlowError
@@ -19,7 +19,7 @@ def as_step(thing: Any) -> Step:
     if hasattr(type(thing), "as_step"):
         step: Step = thing.as_step()
         return step
-    if foreign := foreign_step(thing):
+    if isinstance(foreign := plugins.foreign_step(thing), Step):
         return foreign
     if callable(thing):
         return FunctionStep(thing)
@@ -27,7 +27,7 @@ def as_step(thing: Any) -> Step:
 
 
 def step_name(thing: Any) -> str:
-    foreign = foreign_step(thing)
+    foreign = plugins.foreign_step(thing)
     name = foreign.adapter.name if foreign else getattr(thing, "agent_name", None) or getattr(thing, "name", None)
     name = name if isinstance(name, str) else name_of(thing)
     if name == "<lambda>":

@@ -21,8 +21,8 @@ from flowgraph.models import InvalidReply, Request
 from flowgraph.result import Result
 from flowgraph.runs.result import SetupError
 from flowgraph.runtime.executors import Resources, is_async, on_thread
-from flowgraph.runtime.job import current_job
 from flowgraph.runtime.options import Options
+from flowgraph.runtime.scheduler import current_job
 from flowgraph.steps.context import Context
 from flowgraph.steps.marks import name_of
 from flowgraph.testing import faults

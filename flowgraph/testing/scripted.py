@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowgraph.blocks.example_replies import example_reply
-from flowgraph.common.usage import Usage
 from flowgraph.models import Message, Model, ModelError, OnToken, Reply, Request
+from flowgraph.runtime.usage import Usage
 from flowgraph.testing.faults import Fault
 from flowgraph.values.text import to_json, to_text
 

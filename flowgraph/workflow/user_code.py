@@ -14,8 +14,9 @@ from typing import Any
 from flowgraph.agents.tools import Tool, ToolError
 from flowgraph.common.errors import describe
 from flowgraph.compiler.lower import Unknown
-from flowgraph.compiler.scope import Scope
-from flowgraph.runtime.job import Job
+from flowgraph.compiler.scope import Scope, ScopedStep
+from flowgraph.durable.work import Work
+from flowgraph.runtime.scheduler import Job
 from flowgraph.syntax import did_you_mean, nearest
 from flowgraph.workflow.inputs import InputError
 
@@ -104,7 +105,7 @@ def _look_first_in(folder: str) -> None:
                 del sys.modules[loaded]
 
 
-class UnreadStep(Unknown):
+class UnreadStep(Unknown, ScopedStep):
     """It may read anything, give anything and have effects, so no check can go wrong on its account."""
 
     kind = "function"
@@ -122,5 +123,5 @@ class UnreadTool(Tool):
     def __init__(self, name: str, *, pure: bool) -> None:
         self.name, self.description, self.parameters, self.pure = name, "", {"type": "object"}, pure
 
-    async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> Any:
+    async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> Any:
         raise ToolError(f"The tool '{self.name}' was not loaded.")

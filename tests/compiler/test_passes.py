@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from flowgraph import Agent, Flow, step, tool
+from flowgraph.compiler.graph import Timing, Wait
 from flowgraph.compiler.passes import optimize
-from flowgraph.compiler.schedule import Timing, Wait
 from flowgraph.testing import ScriptedModel, run_in_virtual_time
 from helpers import agents, schema
 

@@ -4,9 +4,9 @@ import signal
 from functools import partial
 
 import pytest
+from store.support import stored_run, stored_runs, prune, sql
 
 from flowgraph import Agent, Approval, Context, Flow, ModelError, RunError, StoreError, step
-from flowgraph.store.store import Store
 from flowgraph.testing import ScriptedModel, call_tool, handoff, virtual_time
 from helpers import agents, schema
 from store.support import asked, calling, echo, output_of, python
@@ -32,8 +32,7 @@ def test_an_error_says_how_to_carry_on_and_usage_counts_only_what_is_spent_now(s
     asked(model)
     result = flow.resume("x", stored["store"])
     assert (result.outputs, result.usage.calls, asked(model)) == ({"a": "A", "b": "B", "c": "C"}, 2, ["b", "c"])
-    with Store.open(stored["store"]) as opened:
-        assert opened.run("x").summary["total_usage"]["calls"] == 4
+    assert stored_run(stored["store"])["total_usage"]["calls"] == 4
 
 
 def test_a_spent_budget_is_carried_on_from(stored):
@@ -194,9 +193,8 @@ def test_the_stored_result_follows_an_edit_that_is_taken_back(stored):
     versions = {number: step(partial(lambda number, _: number, number)) for number in (1, 2)}
     for number in (1, 2, 1):
         Flow("g", {"g": versions[number]}).run(**stored)
-    with Store.open(stored["store"]) as opened:
-        assert opened.run("x").summary["output"] == 1
-        assert opened.trace(opened.run("x"))["steps"][0]["output"] == 1
+    assert stored_run(stored["store"])["output"] == 1
+    assert stored_run(stored["store"])["trace"]["steps"][0]["output"] == 1
 
 
 class Mailing:
@@ -366,10 +364,9 @@ def test_a_task_that_cannot_be_stored_costs_a_map_no_other(stored):
 
 
 def test_prune_keeps_paused_and_live_runs(store):
-    def prune(_):
-        with Store.open(store) as opened:
-            return opened.prune(0), sorted(run.id for run in opened.runs()), opened.execute("SELECT * FROM texts")
+    def tidy(_):
+        return [prune(store), sorted(run["run_id"] for run in stored_runs(store)), sql(store, "SELECT * FROM texts")]
 
     Flow("pass").run("long " * 1000, store=store, run_id="done")
     Flow("ok", [Approval("ok")]).run(store=store, run_id="paused")
-    assert Flow("prune", [prune]).run(store=store, run_id="live").output == [1, ["live", "paused"], []]
+    assert Flow("tidy", [tidy]).run(store=store, run_id="live").output == [1, ["live", "paused"], []]

@@ -10,8 +10,8 @@ from itertools import pairwise
 import looptime
 import pytest
 
-from flowgraph.common.usage import Usage
 from flowgraph.models import InvalidReply, Model, ModelError, RateLimit, Reply, Request, call_model
+from flowgraph.runtime.usage import Usage
 from model_calls import VERDICT, Caller, acall
 
 GOOD = '{"approved": true, "reason": ""}'

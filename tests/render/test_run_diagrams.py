@@ -1,11 +1,11 @@
 import pandas as pd
 import pytest
+from store.support import stored_run
 from hypothesis import given, settings
 
 from drawings import AWKWARD, arrows, boxes, nodes, ran, shown
 from flowgraph import Agent, Approval, Flow, SetupError, Swarm
 from flowgraph.render.drawable import TracedRun
-from flowgraph.store.store import Store
 from flowgraph.testing import ScriptedModel, call_tool, flows, handoff, http_status
 from helpers import agents, schema
 

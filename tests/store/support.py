@@ -1,3 +1,4 @@
+import json
 import os
 import sqlite3
 import subprocess
@@ -6,6 +7,8 @@ import textwrap
 from contextlib import closing
 from pathlib import Path
 
+from flowgraph.cli import history
+from flowgraph.store.opening import open_store
 from flowgraph.testing import ScriptedModel
 
 TESTS = str(Path(__file__).parents[1])
@@ -14,6 +17,23 @@ TESTS = str(Path(__file__).parents[1])
 def sql(path, statement):
     with closing(sqlite3.connect(path, isolation_level=None)) as connection:
         return connection.execute(statement).fetchall()
+
+
+def stored_run(path, run_id="x"):
+    """What `flowgraph show --json --full` says of a run."""
+    with open_store(path, create=False) as store:
+        return json.loads("\n".join(history.as_json(store, run_id, in_full=True)))
+
+
+def stored_runs(path):
+    """What `flowgraph runs --json` lists."""
+    with open_store(path, create=False) as store:
+        return [history.overview(store, history.find_named(store, name)) for name in store.newest(1000)]
+
+
+def prune(path, seconds=0):
+    with open_store(path, create=False) as store:
+        return store.prune(seconds)
 
 
 def python(code, *arguments, **env):

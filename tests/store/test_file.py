@@ -6,9 +6,9 @@ import warnings
 from pathlib import Path
 
 import pytest
+from store.support import stored_run, stored_runs
 
 from flowgraph import AgentRearrange, Approval, Flow, StoreError
-from flowgraph.store.store import Store
 from helpers import agents
 from store.support import asked, echo, output_of, python, sql
 
@@ -185,8 +185,7 @@ def test_threads_share_one_store(store):
     threads = [threading.Thread(target=flow.run, args=(n,), kwargs={"store": store}) for n in range(20)]
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
-    with Store.open(store) as opened:
-        assert sorted(run.summary["output"] for run in opened.runs()) == list(range(5, 25))
+    assert sorted(stored_run(store, run["run_id"])["output"] for run in stored_runs(store)) == list(range(5, 25))
 
 
 @posix_only
@@ -262,8 +261,8 @@ def test_autosave_keeps_each_run_and_merges_none():
     pattern.run("one")
     pattern.run("one")
     pattern.batch_run(["two"])
-    with Store.open(True) as opened:
-        assert [(run.task, run.status) for run in opened.runs()] == [(t, "completed") for t in ("two", "one", "one")]
+    listed = [(run.get("task") or run["tasks"], run["status"]) for run in stored_runs(True)]
+    assert listed == [(task, "completed") for task in ({"completed": 1}, "one", "one")]
     assert len(model.requests) == 8
 
 

@@ -5,9 +5,9 @@ import shutil
 import zlib
 
 import pytest
-
-from flowgraph.durable.approvals import pending_in
 from flowgraph.store.store import Store
+
+from flowgraph.durable.requests import pending_in
 from store.format_1 import FILE, TASK, build
 from store.support import sql
 

@@ -1,9 +1,9 @@
 import random
 
 import pytest
+from store.support import stored_run
 
 from flowgraph import Approval, Flow
-from flowgraph.store.store import Store
 from flowgraph.testing import ScriptedModel, handoff
 from flowgraph.values.text import plain
 from helpers import agents
@@ -18,8 +18,7 @@ def noise(size):
 
 def size_after(flow, task, store):
     result = flow.run(task, store=store, run_id="x")
-    with Store.open(store) as opened:
-        assert opened.trace(opened.run("x")) == plain(result.trace)
+    assert stored_run(store)["trace"] == plain(result.trace)
     return store.stat().st_size
 
 

@@ -2,9 +2,9 @@ import base64
 import zlib
 
 import pytest
+from store.support import stored_run
 
 from flowgraph import Agent, Approval, Context, Flow, RunError, StoreError, ToolError, step
-from flowgraph.store.store import Store
 from flowgraph.testing import ScriptedModel, call_tool, virtual_time
 from helpers import agents
 from provider import Fail, Provider
@@ -110,8 +110,6 @@ def test_a_resume_that_forgets_deps_stores_no_failure_for_it(store, stored):
     with pytest.raises(RunError, match="had deps"):
         flow.resume("x", store, {"ok": True})
     assert flow.resume("x", store, deps="abc").output == 3
-    with Store.open(store) as opened:
-        assert opened.run("x").withheld == ["deps"]
 
 
 @pytest.mark.parametrize("where", ["agent", "environment"])

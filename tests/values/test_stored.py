@@ -7,10 +7,10 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from store.support import stored_run
 from pydantic import BaseModel, Field, SecretStr, create_model
 
 from flowgraph import Agent, Approval, Flow, RunError, StoreError, step, tool
-from flowgraph.store.store import Store
 from flowgraph.testing import ScriptedModel, call_tool
 from helpers import agents
 from store.support import asked, calling, echo, output_of, python
@@ -150,8 +150,7 @@ def test_lone_surrogates_pass_through_tasks_replies_tools_errors_and_the_trace(s
     flow = Flow("a -> try { fail } else { pass }", [agent, fail])
     first, again = (flow.run({"\ud800": "\udfff"}, **stored) for _ in range(2))
     assert (again.output, again.failures, len(model.requests)) == ("hi\udc80", first.failures, 2)
-    with Store.open(stored["store"]) as opened:
-        assert opened.trace(opened.run("x"))["task"] == {"\ud800": "\udfff"}
+    assert stored_run(stored["store"])["trace"]["task"] == {"\ud800": "\udfff"}
 
 
 def test_what_an_output_type_fills_in_by_itself_is_the_same_after_a_resume(stored):

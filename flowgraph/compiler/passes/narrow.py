@@ -6,8 +6,7 @@ outline -> draft, title          what the scheduler runs
 
 from dataclasses import replace
 
-from flowgraph.compiler.graph import Body, Node
-from flowgraph.compiler.schedule import Timing, Wait
+from flowgraph.compiler.graph import Body, Node, Timing, Wait
 
 # Past this many, a node is left as written and stands in for its barriers, which keeps the pass linear.
 _MOST_BARRIERS = 32

@@ -5,11 +5,11 @@ A pass changes only what a node waits for and when it goes. Inputs, scope and pr
 
 from collections.abc import Callable
 
-from flowgraph.compiler.graph import Body
+from flowgraph.compiler.graph import Body, Timing
 from flowgraph.compiler.passes.narrow import narrow
 from flowgraph.compiler.passes.pipeline import pipeline
 from flowgraph.compiler.passes.prioritize import prioritize
-from flowgraph.compiler.schedule import Timing, schedule
+from flowgraph.compiler.schedule import schedule
 
 PASSES: list[Callable[[Body, Timing], Timing]] = [narrow, pipeline, prioritize]
 

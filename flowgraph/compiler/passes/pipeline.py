@@ -6,9 +6,8 @@ each(files) { find -> each(find.bugs) { verify } }       when the calls go out
 
 from dataclasses import replace
 
-from flowgraph.compiler.graph import Body, Node
+from flowgraph.compiler.graph import Body, Node, Timing, Wait
 from flowgraph.compiler.passes.narrow import nearest_barriers
-from flowgraph.compiler.schedule import Timing, Wait
 from flowgraph.compiler.scope import sources_of
 
 

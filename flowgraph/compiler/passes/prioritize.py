@@ -5,8 +5,7 @@ a, (b -> c -> d)       with one slot free, `b` goes before `a`
 
 from dataclasses import replace
 
-from flowgraph.compiler.graph import Body, Node
-from flowgraph.compiler.schedule import Timing
+from flowgraph.compiler.graph import Body, Node, Timing
 
 
 def prioritize(body: Body, timing: Timing) -> Timing:

@@ -2,20 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import Any
 
+from flowgraph.agents.prompt import Prompt, note_prompt
 from flowgraph.agents.prompted import Prompted
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node
+from flowgraph.durable.work import Work, once
 from flowgraph.integrations.frameworks.meter import Meter
 from flowgraph.models import ModelError, Request, resolve_model
-from flowgraph.runtime.executors import on_thread
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.executors import Pretender, on_thread
 from flowgraph.runtime.run import Run
-from flowgraph.values.codec import Codec
-from flowgraph.values.digests import digest
+from flowgraph.runtime.scheduler import Job
+from flowgraph.values.codec import decode, encode
+from flowgraph.values.digests import Digests, digest
 from flowgraph.values.text import to_text
 
 
@@ -59,10 +61,6 @@ class ForeignStep(Prompted):
     def definition(self) -> str:
         return digest(self.adapter.name, self.adapter.settings).hex()
 
-    @cached_property
-    def _codec(self) -> Codec:
-        return Codec(self.adapter.output_type)
-
     def bounds(self, node: Node) -> Bounds:
         return Bounds.between(0, math.inf)
 
@@ -71,23 +69,43 @@ class ForeignStep(Prompted):
             raise ModelError("max_cost cannot be kept, as another framework's prices are unknown. Use max_calls.")
 
     async def run(self, job: Job) -> Any:
-        journal, shared, prompt = job.run.journal, job.run.texts, self.prompt(job)
-        text = prompt.text
-        job.note("prompt", model="", system="", user=[shared.setdefault(part, part) for part in map(str, prompt.parts)])
-        if job.run.dry:
-            asked = Request([{"role": "user", "content": text}], agent=self.adapter.name, step=job.node.name)
-            value = (await resolve_model(job.run.model).complete(asked, None)).text
-        elif journal and (record := journal.begin_step(job, self.definition, text)):
-            job.replayed = True
-            value = self._codec.load(*record)
-        else:
-            adapter = await on_thread(self._anew) if self._anew else self.adapter
-            with Meter(job) as meter:
-                value = await adapter.answer(text if text.strip() else "(empty)", job, meter)
-            if journal and job.key:
-                kind, stored, value = self._codec.round_trip(value)
-                journal.put(job.key, job.node.name, kind, stored)
+        prompt = self.prompt(job)
+        note_prompt(job, prompt)
+        value = await once(ForeignAnswer(job, self, prompt))
         job.note("reply", text=to_text(value), tool_calls=[], finish_reason="stop")
-        if job.run.streams and isinstance(value, str):
-            await job.emit("token", text=value)
+        if job.run.readers and isinstance(value, str):
+            job.tell("token", text=value)
         return value
+
+    async def answer(self, job: Job, text: str) -> Any:
+        if isinstance(job.run.executor, Pretender):
+            asked = Request([{"role": "user", "content": text}], agent=self.adapter.name, step=job.node.name)
+            return (await resolve_model(job.run.options.model).complete(asked, None)).text
+        adapter = await on_thread(self._anew) if self._anew else self.adapter
+        with Meter(job) as meter:
+            return await adapter.answer(text if text.strip() else "(empty)", job, meter)
+
+
+class ForeignAnswer(Work[Any]):
+    kind = "agent"
+    effect = True  # its tools may have had effects
+
+    def __init__(self, job: Job, step: ForeignStep, prompt: Prompt) -> None:
+        super().__init__(job)
+        self.step = step
+        self._prompt = prompt
+
+    def definition(self) -> str:
+        return self.step.definition
+
+    def given(self, digests: Digests) -> str:
+        return digest([(name, digests.of(value)) for name, value in self._prompt.given]).hex()
+
+    def perform(self) -> Awaitable[Any]:
+        return self.step.answer(self.job, self._prompt.text)
+
+    def encode(self, value: Any) -> str:
+        return encode(value, self.step.adapter.output_type)
+
+    def decode(self, text: str) -> Any:
+        return decode(text, self.step.adapter.output_type)

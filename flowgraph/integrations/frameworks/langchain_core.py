@@ -12,11 +12,12 @@ from pydantic import BaseModel
 
 from flowgraph.agents.tools import Tool, ToolError
 from flowgraph.common.errors import StepError
-from flowgraph.common.usage import Usage
+from flowgraph.durable.work import Work
 from flowgraph.integrations.frameworks.base import Adapter
 from flowgraph.integrations.frameworks.meter import UNREPORTED, Meter
 from flowgraph.models import schema_errors
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.scheduler import Job
+from flowgraph.runtime.usage import Usage
 from flowgraph.values.text import plain
 
 
@@ -89,6 +90,6 @@ class ToolAdapter(Tool):
             raise ToolError("Bad arguments: " + "; ".join(faults))
         return arguments
 
-    async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> Any:
+    async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> Any:
         with Meter(job) as meter:
             return _unwrapped(await self._tool.ainvoke(arguments, {"callbacks": [_Counting(meter)]}))

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
-from flowgraph.common.usage import Usage
-from flowgraph.runtime.job import Job
 from flowgraph.runtime.outcome import Interrupt
+from flowgraph.runtime.scheduler import Job
+from flowgraph.runtime.usage import Usage
 
 UNREPORTED = Usage(calls=1, cost=None)
 
@@ -45,7 +45,7 @@ class Meter:
         try:
             if self._begun:  # a step that had its slot when the run was stopped still makes one call
                 self._job.check_not_stopped()
-            self._job.run.admit_call(self._job)
+            self._job.admit_call()
             self._begun += 1
         except Interrupt as refusal:
             self._refusal = refusal
@@ -58,7 +58,7 @@ class Meter:
             for outer in run.outward():
                 if outer.budget:
                     outer.budget.calls += 1
-        run.spend(self._job, usage)
+        self._job.spend(usage)
 
     def _on_loop(self, action: Callable[[], None]) -> None:
         async def act() -> None:

@@ -2,10 +2,10 @@
 
 from typing import Any, get_origin
 
-from flowgraph.common.usage import Usage
 from flowgraph.integrations.frameworks.base import Adapter
 from flowgraph.integrations.frameworks.meter import Meter
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.scheduler import Job
+from flowgraph.runtime.usage import Usage
 
 
 class AgentAdapter(Adapter):
@@ -28,7 +28,7 @@ class AgentAdapter(Adapter):
 
     async def answer(self, text: str, job: Job, meter: Meter) -> Any:
         agent = self._agent
-        async with agent.iter(text, deps=job.run.deps, infer_name=False) as run:
+        async with agent.iter(text, deps=job.run.options.deps, infer_name=False) as run:
             node = run.next_node
             while not agent.is_end_node(node):
                 if agent.is_model_request_node(node):

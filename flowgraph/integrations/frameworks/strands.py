@@ -13,11 +13,12 @@ from strands.hooks import AfterModelCallEvent, BeforeModelCallEvent
 
 from flowgraph.agents.tools import Tool, ToolError
 from flowgraph.common.errors import StepError
-from flowgraph.common.usage import Usage
+from flowgraph.durable.work import Work, idempotency_key
 from flowgraph.integrations.frameworks.base import Adapter
 from flowgraph.integrations.frameworks.meter import UNREPORTED, Meter
 from flowgraph.models import schema_errors
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.scheduler import Job
+from flowgraph.runtime.usage import Usage
 from flowgraph.values.text import to_json
 
 _STATE = ["messages", "state", "conversation_manager_state", "interrupt_state", "system_prompt", "model_state"]
@@ -119,9 +120,9 @@ class ToolAdapter(Tool):
             raise ToolError("Bad arguments: " + "; ".join(faults))
         return arguments
 
-    async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> str:
-        use = {"toolUseId": identity, "name": self.name, "input": arguments}
-        *_, last = [event async for event in self._tool.stream(use, {"agent": None})]
+    async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> str:
+        asked = {"toolUseId": idempotency_key(use), "name": self.name, "input": arguments}
+        *_, last = [event async for event in self._tool.stream(asked, {"agent": None})]
         if error := getattr(last, "exception", None):
             raise error  # Strands would show the model its text
         result = last.get("tool_result", last)

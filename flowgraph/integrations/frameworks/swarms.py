@@ -6,11 +6,11 @@ from enum import Enum
 from types import MethodType
 from typing import Any
 
-from flowgraph.common.usage import Usage
 from flowgraph.integrations.frameworks.base import Adapter, derives_from
 from flowgraph.integrations.frameworks.meter import UNREPORTED, Meter
 from flowgraph.runtime.executors import on_thread
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.scheduler import Job
+from flowgraph.runtime.usage import Usage
 
 _COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
 

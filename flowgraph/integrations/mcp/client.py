@@ -12,10 +12,12 @@ from urllib.parse import urlsplit
 
 from flowgraph.agents.tools import Tool, ToolError, ToolSource
 from flowgraph.common.extras import require_extra
+from flowgraph.durable.work import Work
 from flowgraph.integrations.mcp.connection import Address, Connection, MCPServerError
-from flowgraph.runtime.job import Job
+from flowgraph.runtime.executors import Pretender
 from flowgraph.runtime.options import check_number
 from flowgraph.runtime.run import Run
+from flowgraph.runtime.scheduler import Job
 from flowgraph.steps.approval import require_store
 from flowgraph.syntax import did_you_mean, nearest
 from flowgraph.values.digests import digest
@@ -70,7 +72,7 @@ class MCPServer(ToolSource):
         return digest(self._only, self._prefix).hex()  # not the address, which changes with each new key
 
     def prepare(self, run: Run) -> None:
-        if run.dry:
+        if isinstance(run.executor, Pretender):
             return
         require_extra("mcp", "mcp", "An MCP server")
         if self._approval:
@@ -84,9 +86,9 @@ class MCPServer(ToolSource):
                 raise MCPServerError(f"The MCP server's program '{address.label}' was not found.")
 
     async def tools(self, job: Job) -> list[Tool]:
-        if job.run.dry:
+        if isinstance(job.run.executor, Pretender):
             return []
-        connection = job.run.held.get(self._address, lambda: Connection(self._address))
+        connection = job.run.connections.get(self._address, lambda: Connection(self._address))
         offered = {tool.name: tool for tool in await job.wait(connection.tools(), queued=True)}
         guarded = self._approval if isinstance(self._approval, list) else list(offered) * self._approval
         for name in (*(self._only or ()), *guarded):  # a typo in `approval` would leave the real tool unguarded
@@ -94,15 +96,16 @@ class MCPServer(ToolSource):
                 near = nearest(name, offered)
                 hint = did_you_mean(near, f"It has: {', '.join(offered) or 'none'}.")
                 raise MCPServerError(f"The MCP server '{self._address.label}' has no tool '{name}'.{hint}")
-        # Sorted, since the list is part of a stored turn's key and a server may give it in any order.
+        # Sorted, since the list is part of a cached reply's key and a server may give it in any order.
         return [
-            _ServerTool(connection, offered[name], self._prefix, name in guarded)
+            _ServerTool(connection, offered[name], self._prefix, name in guarded, self.pure)
             for name in sorted(offered if self._only is None else set(self._only))
         ]
 
 
 class _ServerTool(Tool):
-    def __init__(self, connection: Connection, offered: types.Tool, prefix: str, guarded: bool) -> None:
+    def __init__(self, connection: Connection, offered: types.Tool, prefix: str, guarded: bool, pure: bool) -> None:
+        self.pure = pure
         self._connection = connection
         self._own_name = offered.name
         self._guarded = guarded
@@ -113,7 +116,7 @@ class _ServerTool(Tool):
     async def needs_approval(self, arguments: dict[str, Any]) -> bool:
         return self._guarded
 
-    async def call(self, job: Job, arguments: dict[str, Any], identity: str) -> str:
+    async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> str:
         result = await self._connection.call(self._own_name, arguments)
         text = "\n".join(map(_text_of, result.content))
         if not text and result.structured_content is not None:

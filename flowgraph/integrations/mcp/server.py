@@ -7,11 +7,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
-from flowgraph.agents.tools import ToolError, by_wire_name
+from flowgraph.agents.tools import FlowTool, ToolError, by_wire_name
 from flowgraph.common.extras import require_extra
-from flowgraph.flow import Flow
 from flowgraph.runs.result import RunError
 from flowgraph.runtime.options import Options
 
@@ -19,7 +18,13 @@ if TYPE_CHECKING:
     from mcp.server import Server
 
 
-def serve_mcp(flow: Flow | Callable[[], Flow], port: int | None = None, **options: Any) -> None:
+class Offered(Protocol):
+    """A flow, an agent or a pattern."""
+
+    def as_tool(self) -> FlowTool: ...
+
+
+def serve_mcp(flow: Offered | Callable[[], Offered], port: int | None = None, **options: Any) -> None:
     """Offer a flow as one tool, over stdio until the client hangs up, or at http://127.0.0.1:`port`/mcp.
 
     Each call is a run of its own with `options`. Give a function that builds the flow if building it may print.

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from flowgraph.integrations.otel.maker import SpanMaker
 from flowgraph.models import Message, Model, Reply, Request
 from flowgraph.models.resolve import name_without_address
 from flowgraph.values.text import to_json, to_text
-
-if TYPE_CHECKING:
-    from flowgraph.integrations.otel.spans import Spans
 
 _PROVIDERS = {
     "azure": "azure.ai.openai", "bedrock": "aws.bedrock", "gemini": "gcp.gemini", "mistral": "mistral_ai",
@@ -18,7 +16,7 @@ _PROVIDERS = {
 }  # fmt: skip
 
 
-async def traced_reply(spans: Spans, model: Model, request: Request, completing: Awaitable[Reply]) -> Reply:
+async def traced_reply(spans: SpanMaker, model: Model, request: Request, completing: Awaitable[Reply]) -> Reply:
     provider, name = _provider_and_name(model)
     attributes = {
         "gen_ai.operation.name": "chat",
@@ -44,7 +42,7 @@ async def traced_reply(spans: Spans, model: Model, request: Request, completing:
         return reply
 
 
-async def traced_tool_call(spans: Spans, name: str, call_id: str, arguments: Any, calling: Awaitable[Any]) -> Any:
+async def traced_tool_call(spans: SpanMaker, name: str, call_id: str, arguments: Any, calling: Awaitable[Any]) -> Any:
     attributes = {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": name,

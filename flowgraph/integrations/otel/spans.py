@@ -1,100 +1,90 @@
-"""OpenTelemetry spans for runs and steps. Imported only by a run with the option `otel`."""
+"""OpenTelemetry spans for runs and steps, made from a run's entries."""
 
-from __future__ import annotations
-
-import asyncio
-import contextvars
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import context, trace
 
-from flowgraph.common.errors import describe
-from flowgraph.runtime.outcome import Failure, Interrupt
-
-if TYPE_CHECKING:
-    from flowgraph.runtime.events import Event
-    from flowgraph.runtime.job import Job
-    from flowgraph.runtime.run import Run
+from flowgraph.integrations.otel.calls import traced_reply, traced_tool_call
+from flowgraph.integrations.otel.maker import SpanMaker
+from flowgraph.runs.tracer import Tracer
+from flowgraph.runtime.events import Entry, Feed, Listener
 
 
-class Spans:
-    """A listener. A step's span is the current one inside it, so spans of the user's own nest under it."""
+class Spans(Tracer):
+    """A step's span is the current one inside it, so spans of the user's own nest under it."""
 
     def __init__(self, content: bool) -> None:
-        self.content = content  # whether prompts, replies, arguments and the text of errors are recorded
-        self._tracer = trace.get_tracer("flowgraph")
-        self._open: dict[Job, trace.Span] = {}
+        self._maker = SpanMaker(content)
+        self._open: dict[int, trace.Span] = {}  # by the step's number
+        self._blocks: dict[int, int] = {}  # the step that opened each frame
+        self._runs = 0
 
     @contextmanager
-    def span(self, name: str, attributes: dict[str, Any], *, client: bool = False) -> Iterator[trace.Span]:
-        kind = trace.SpanKind.CLIENT if client else trace.SpanKind.INTERNAL
-        known = {key: value for key, value in attributes.items() if value is not None}
-        span = self._tracer.start_span(name, kind=kind, attributes=known)
-        with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
+    def around_run(self, run_id: str) -> Iterator[Listener]:
+        # It counts as failed until its entries say otherwise, since a run that is refused has none.
+        attributes = {"gen_ai.operation.name": "invoke_workflow", "flowgraph.run.id": run_id}
+        with self._maker.span("invoke_workflow", attributes | {"flowgraph.status": "failed"}) as span:
+            self._runs += 1
             try:
-                yield span
-            except (asyncio.CancelledError, Interrupt) as stop:
-                span.set_attribute("flowgraph.status", getattr(stop, "status", "cancelled"))
-                raise
-            except BaseException as error:
-                self._mark(span, error)
-                raise
-
-    @contextmanager
-    def of_run(self, run: Run) -> Iterator[None]:
-        attributes = {"gen_ai.operation.name": "invoke_workflow", "flowgraph.run.id": run.id}
-        with self.span("invoke_workflow", attributes) as span:
-            run.context = contextvars.copy_context()
-            try:
-                yield
+                yield _RunEnding(self._maker, span)
             finally:
-                for job in [job for job in self._open if job.run is run] if self._open and not run.outer else ():
-                    self._end(job)  # it ignored its cancellation, and is left behind
-                status = "failed" if run.failure else "cancelled" if run.interruption else run.root.status
-                status = "failed" if status == "running" else status  # it was refused before it began
-                span.set_attributes({"flowgraph.status": status, "flowgraph.usage.calls": run.usage.calls})
-                if run.usage.cost is not None:
-                    span.set_attribute("flowgraph.usage.cost", run.usage.cost)
-                if run.failure:
-                    self._mark_failure(span, run.failure)
-                elif isinstance(run.interruption, TimeoutError):
-                    self._mark(span, run.interruption)
+                self._runs -= 1
+                for number in [] if self._runs else list(self._open):  # they ignored their cancellation
+                    self._end({"number": number, "status": "cancelled"})
 
-    async def __call__(self, event: Event) -> None:
-        """`step_start` comes from the step's own task. So does its end, as a cancelled step sends none."""
-        job, task = event.job, asyncio.current_task()
-        if event.type != "step_start" or job is None or task is None:
-            return
-        name, kind = job.node.name, job.node.step.kind
+    def around_model_call(self, model: Any, request: Any, call: Awaitable[Any]) -> Awaitable[Any]:
+        return traced_reply(self._maker, model, request, call)
+
+    def around_tool_call(self, name: str, call_id: str, arguments: Any, call: Awaitable[Any]) -> Awaitable[Any]:
+        return traced_tool_call(self._maker, name, call_id, arguments, call)
+
+    def hear(self, entry: Entry, feed: Feed) -> None:
+        match entry["type"]:
+            case "frame_start" if "arm" in entry:
+                self._blocks[entry["frame"]] = entry["owner"]
+            case "frame_end":
+                self._blocks.pop(entry["frame"], None)
+            case "step_start":
+                self._start(entry)
+            case "step_end" | "step_cut":
+                self._end(entry)
+
+    def _start(self, entry: Entry) -> None:
+        name, kind = entry["step"], entry["kind"]
         attributes: dict[str, Any] = {"flowgraph.step.name": name, "flowgraph.step.kind": kind}
-        if job.frame.path:
-            attributes["flowgraph.step.path"] = job.frame.path
+        if entry["path"]:
+            attributes["flowgraph.step.path"] = entry["path"]
         if kind == "agent":
             attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
         # Every task of a run starts from the run's context, so the block around a step has to be looked up.
-        block = self._open.get(job.frame.owner) if job.frame.owner and job.frame is not job.run.root else None
-        span = self._open[job] = self._tracer.start_span(
+        block = self._open.get(self._blocks.get(entry["frame"], -1))
+        span = self._open[entry["number"]] = self._maker.tracer.start_span(
             f"{'invoke_agent' if kind == 'agent' else kind} {name}".removesuffix(f" {kind}"),
             trace.set_span_in_context(block) if block else None,
             attributes=attributes,
         )
-        context.attach(trace.set_span_in_context(span))  # undone when the task's context goes
-        task.add_done_callback(lambda _: self._end(job))
+        context.attach(trace.set_span_in_context(span))  # undone when the step's task ends, with its context
 
-    def _end(self, job: Job) -> None:
-        if span := self._open.pop(job, None):
-            status = "cancelled" if job.status == "running" else job.status
-            span.set_attributes({"flowgraph.status": status, "flowgraph.step.replayed": job.replayed})
-            if job.failure:
-                self._mark_failure(span, job.failure)
+    def _end(self, entry: Entry) -> None:
+        if span := self._open.pop(entry["number"], None):
+            span.set_attributes({"flowgraph.status": entry["status"], "flowgraph.step.replayed": "replayed" in entry})
+            if "error" in entry:
+                self._maker.mark_failed(span, entry["error_type"], entry["error"])
             span.end()
 
-    def _mark_failure(self, span: trace.Span, failure: Failure) -> None:
-        span.set_attribute("error.type", type(failure.exception).__name__ if failure.exception else "_OTHER")
-        span.set_status(trace.StatusCode.ERROR, failure.error if self.content else None)
 
-    def _mark(self, span: trace.Span, error: BaseException) -> None:
-        # An error's text often quotes the prompt or the reply.
-        self._mark_failure(span, Failure("", None, describe(error), exception=error))
+class _RunEnding(Listener):
+    def __init__(self, maker: SpanMaker, span: trace.Span) -> None:
+        self._maker = maker
+        self._span = span
+
+    def hear(self, entry: Entry, feed: Feed) -> None:
+        if entry["type"] == "run_end":
+            usage = entry["usage"]
+            self._span.set_attributes({"flowgraph.status": entry["status"], "flowgraph.usage.calls": usage["calls"]})
+            if usage["cost"] is not None:
+                self._span.set_attribute("flowgraph.usage.cost", usage["cost"])
+            if entry["status"] == "failed" or entry["error_type"] == "TimeoutError":
+                self._maker.mark_failed(self._span, entry["error_type"], entry["error"])

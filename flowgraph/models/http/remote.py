@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import os
 import re
 from collections.abc import Awaitable
 from contextlib import aclosing
 from functools import cached_property
+from typing import Any
 
 from flowgraph.common.open_files import is_out_of_files
 from flowgraph.common.secrets import secrets_in
@@ -18,9 +20,10 @@ from flowgraph.models.http.reply_reader import ReplyReader
 from flowgraph.models.http.request_body import build_body
 from flowgraph.models.prices import Prices
 from flowgraph.runtime.executors import on_thread
-from flowgraph.runtime.job import current_job
+from flowgraph.runtime.scheduler import current_job
 
 _TRIES_FOR_A_FILE, _SECONDS_BETWEEN_TRIES = 600, 0.1
+_AN_ADDRESS = re.compile(r"_(API_BASE|BASE_URL|URL|ENDPOINT)$")
 _ABOUT_FORMAT = re.compile(r"response.?format|schema|grammar|structured.output|output.format|guided", re.IGNORECASE)
 
 
@@ -36,6 +39,16 @@ class RemoteModel(Model):
 
     def __repr__(self) -> str:
         return f"RemoteModel({self.name!r})"
+
+    @property
+    def server(self) -> Any:
+        endpoint = self._endpoint
+        if endpoint.url is not None:
+            return [endpoint.place, endpoint.query]
+        # litellm takes a provider's address from a variable such as ANTHROPIC_BASE_URL or OLLAMA_API_BASE.
+        provider = endpoint.place.partition("_")[0].upper()
+        addresses = (name for name in sorted(os.environ) if name.startswith(provider) and _AN_ADDRESS.search(name))
+        return [endpoint.place, {name: os.environ[name] for name in addresses}]
 
     @cached_property
     def _prices(self) -> Prices:

@@ -4,10 +4,10 @@ import json
 import os
 from typing import Any
 
-from flowgraph.common.usage import Usage
 from flowgraph.models.base import Message, ModelError, Reply
 from flowgraph.models.failures import BROKEN_OFF, body_error
 from flowgraph.models.prices import Prices
+from flowgraph.runtime.usage import Usage
 
 Chunk = dict[str, Any]
 

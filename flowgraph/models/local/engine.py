@@ -13,11 +13,11 @@ from llguidance.hf import from_tokenizer
 from tokenizers.decoders import DecodeStream  # type: ignore[import-untyped, unused-ignore]
 from transformers import TopPLogitsWarper
 
-from flowgraph.common.usage import Usage
 from flowgraph.models.base import Message, ModelError, Reply, Request, ToolSpec
 from flowgraph.models.http.reply_reader import new_call_id
 from flowgraph.models.local.grammar import Constraint, calls_schema
 from flowgraph.models.local.prompt import CALLS_OPEN, plain_turns, without_system_turn
+from flowgraph.runtime.usage import Usage
 
 _OPTIONS = ("max_tokens", "repetition_penalty", "seed", "tool_choice", "top_p")
 _LONGEST_REPLY = 4096

@@ -12,7 +12,7 @@ class Closable(Protocol):
 C = TypeVar("C", bound=Closable)
 
 
-class Held:
+class Connections:
     """A run, the runs inside it and the runs of one `map` share one. The last of them to leave closes what it holds."""
 
     def __init__(self) -> None:

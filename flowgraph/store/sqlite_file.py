@@ -1,10 +1,9 @@
-"""Opens the store's SQLite file, refusing any that is not a sound store of this format. See docs/store.md."""
+"""Opens a store's SQLite file, refusing any that is not a sound store, and brings it up to the present format."""
 
 from __future__ import annotations
 
 import os
 import sqlite3
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -12,46 +11,16 @@ from pathlib import Path
 from filelock import FileLock
 
 from flowgraph.common.errors import StoreError
+from flowgraph.store.file_leases import locks_folder
+from flowgraph.store.migrations import migrate
+from flowgraph.store.schema import APPLICATION_ID, FORMAT_VERSION, create_tables
 
-FORMAT_VERSION = 1
-_APPLICATION_ID = int.from_bytes(b"flgr")
-_BUSY_SECONDS = 60
+BUSY_SECONDS = 60
 # SQLite's check reads the whole file. Past these sizes, damage is found as records are read, by their checksums.
 _MOST_BYTES_CHECKED_ONCE = 64 * 1024 * 1024
 _MOST_BYTES_CHECKED_ALWAYS = 1024 * 1024
 
-_TABLES = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE runs (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, batch TEXT, flow TEXT NOT NULL,
-    task TEXT NOT NULL, settings TEXT NOT NULL, withheld TEXT NOT NULL, status TEXT NOT NULL, created REAL NOT NULL,
-    updated REAL NOT NULL
-);
-CREATE TABLE records (
-    run INTEGER NOT NULL, key BLOB NOT NULL, step TEXT NOT NULL, kind TEXT NOT NULL, value TEXT NOT NULL,
-    checksum INTEGER NOT NULL, PRIMARY KEY (run, key)
-) WITHOUT ROWID;
-CREATE TABLE approvals (
-    run INTEGER NOT NULL, id TEXT NOT NULL, request TEXT NOT NULL, pending INTEGER NOT NULL, answer TEXT,
-    PRIMARY KEY (run, id)
-);
-CREATE TABLE endings (run INTEGER PRIMARY KEY, summary TEXT NOT NULL, trace BLOB NOT NULL, used TEXT NOT NULL);
-CREATE TABLE texts (run INTEGER NOT NULL, digest TEXT NOT NULL, text TEXT NOT NULL, PRIMARY KEY (run, digest));
-CREATE TABLE replies (key BLOB PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL, created REAL NOT NULL);
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
-
 _checked: set[Path] = set()
-
-
-def checksum(key: bytes, kind: str, text: str) -> int:
-    return zlib.crc32(f"{key!r} {kind} {text}".encode())
-
-
-def locks_folder(path: Path) -> Path:
-    return path.with_name(path.name + "-locks")
 
 
 def store_error(path: Path, error: Exception) -> StoreError:
@@ -83,7 +52,7 @@ def connect(path: Path) -> sqlite3.Connection:
         locks = locks_folder(path)
         locks.mkdir(mode=0o700, exist_ok=True)
         # SQLite does not wait its turn to switch a new file to WAL, so processes take turns here.
-        with FileLock(locks / "open", timeout=_BUSY_SECONDS):
+        with FileLock(locks / "open", timeout=BUSY_SECONDS):
             return _connect(path)
 
 
@@ -91,7 +60,7 @@ def _check_header(path: Path) -> None:
     """Before SQLite sees the file, because it would roll back or merge another program's unfinished work."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         header = file.read(100)
-        if header and (header[:16], int.from_bytes(header[68:72])) != (b"SQLite format 3\0", _APPLICATION_ID):
+        if header and (header[:16], int.from_bytes(header[68:72])) != (b"SQLite format 3\0", APPLICATION_ID):
             raise StoreError(f"{path} is not a flowgraph store.")
         if not os.access(path, os.W_OK):
             raise StoreError(f"The store {path} cannot be used: it is read-only.")
@@ -100,7 +69,7 @@ def _check_header(path: Path) -> None:
 def _connect(path: Path) -> sqlite3.Connection:
     def opened(mode: str) -> sqlite3.Connection:
         address = f"{path.as_uri()}?mode={mode}"
-        return sqlite3.connect(address, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        return sqlite3.connect(address, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -111,12 +80,13 @@ def _connect(path: Path) -> sqlite3.Connection:
     connection = opened("rw")
     try:
         if _pragma(connection, "page_count") == 0:
-            connection.executescript(_TABLES)
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                create_tables(connection)
         elif not has_log:
             _check(connection, path)
         connection.execute("PRAGMA journal_mode = WAL")
-        # In WAL mode this survives a killed process. A power cut can lose the last commits, but never the file.
-        connection.execute("PRAGMA synchronous = NORMAL")
+        migrate(connection, path)
     except BaseException:
         connection.close()
         raise
@@ -128,7 +98,7 @@ def _pragma(connection: sqlite3.Connection, name: str) -> object:
 
 
 def _check(connection: sqlite3.Connection, path: Path) -> None:
-    if (version := _pragma(connection, "user_version")) != FORMAT_VERSION:
+    if (version := _pragma(connection, "user_version")) not in range(1, FORMAT_VERSION + 1):
         raise StoreError(
             f"The store {path} has format {version}, which is newer than this flowgraph's ({FORMAT_VERSION}). "
             "Upgrade flowgraph to open it."

@@ -5,13 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowgraph.common.errors import LimitError, StoreError, describe
 from flowgraph.common.secrets import SHORTEST_KEY, without_secrets
-
-if TYPE_CHECKING:
-    from flowgraph.runtime.run import Run
 
 
 class Redaction:
@@ -25,9 +22,9 @@ class Redaction:
     def _ambient(self) -> list[str]:
         return self._read_environment()
 
-    def note_raised(self, run: Run, error: BaseException) -> None:
-        """A user's code raised this. Its text may hold any part of `deps` in any form, so only its type is stored."""
-        if run.deps is not None and str(error) and not isinstance(error, StoreError | LimitError):
+    def withhold(self, error: BaseException) -> None:
+        """For what a user's code raised in a run with `deps`. Its text may hold those, so only its type is stored."""
+        if str(error) and not isinstance(error, StoreError | LimitError):
             self._withheld[self.describe(error)] = f"{type(error).__name__} (its text is not stored: the run has deps)"
 
     def describe(self, error: BaseException) -> str:

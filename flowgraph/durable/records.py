@@ -1,0 +1,195 @@
+"""A run's records in memory, and what it takes for one to count as edited."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from flowgraph.durable.places import place_of, places_around
+from flowgraph.durable.work import Keeper, Work
+from flowgraph.runtime.outcome import Failure
+from flowgraph.runtime.scheduler import Frame, Job
+from flowgraph.store.rows import Change, Effect, Record, Standing
+from flowgraph.store.texts import Unpacker
+from flowgraph.syntax.names import canonical
+from flowgraph.values.digests import Digests, digest
+
+# Records that go with the one at a place, and are no work of their own.
+FAILED = "!failed"  # the job's failure, which a block caught
+INSIDE = "!inside"  # what the runs that it started caught and cost
+BEGUN = "!begun"  # the work as it was when an effect finished inside it
+EARLIER = "!earlier:"  # what it gave before an edit, in case that is taken back
+
+APPROVAL = "/approval"  # the place, under a tool call's, of the answer that it waits for
+
+UNSTORABLE = "unstorable"  # the kind of an effect's record if its output could not be stored
+
+
+class Stamp(NamedTuple):
+    """Work as it is now, in the terms of its record."""
+
+    definition: str
+    given: str
+    version: str
+    constants: str
+    nesting: str
+
+    @classmethod
+    def of(cls, work: Work[Any], digests: Digests) -> Stamp:
+        job = work.job
+        # The text of a flow that code runs is in no definition, so it counts as what lies around the step.
+        run = job.run
+        is_run_by_code = run.outer and not (run.is_step or run.options.store)
+        around = digest(run.flow).hex() + job.node.nesting if is_run_by_code else job.node.nesting
+        return cls(work.definition(), work.given(digests), work.version, work.constants(), around)
+
+    def record(self, work: Work[Any], place: str, kind: str, value: str, effect: int = Effect.NONE) -> Record:
+        name = work.name if work.name.isascii() else work.name.encode(errors="replace").decode()
+        return Record(
+            place, name, kind, value, self.definition, self.given, self.nesting, effect, self.version, self.constants,
+            work.serial, work.generation,
+        )  # fmt: skip
+
+    def differs_from(self, record: Record, *, as_effect: bool) -> bool:
+        if (self.definition, self.given, self.version) != (record.definition, record.given, record.version):
+            return True
+        return self.nesting != record.nesting if as_effect else self.constants != record.constants
+
+
+def is_effect(record: Record, work: Work[Any]) -> bool:
+    """Marking a step pure also frees the records that it made before."""
+    return record.effect == Effect.INSIDE or (record.effect == Effect.OWN and work.effect)
+
+
+def earlier_place(place: str, of: Record | Stamp) -> str:
+    return place + EARLIER + digest(of.definition, of.given, of.version, of.constants).hex()
+
+
+def redo_names(job: Job, name: str, redo: Collection[str]) -> bool:
+    """Whether `redo` names the work, or its step, or a step that it runs inside."""
+    owner: Job | None = job
+    while redo and owner:
+        if canonical(name) in redo or (
+            owner.node.named and not {owner.node.name, owner.node.step_name}.isdisjoint(redo)
+        ):
+            return True
+        owner = owner.frame.owner
+    return False
+
+
+class Format1(ABC):
+    """Finds the records that a run had when its store was migrated. `flowgraph.format_1` has the implementation."""
+
+    @abstractmethod
+    def adopt(self, work: Work[Any], stamp: Stamp) -> None:
+        """Move the work's old record into the run's records, if the release that wrote it would have replayed it."""
+
+    @abstractmethod
+    def adopt_failure(self, work: Work[Any], stamp: Stamp) -> None: ...
+
+    @abstractmethod
+    def adopt_edited(self, unfound: list[tuple[Work[Any], Stamp]]) -> tuple[bool, list[str]]:
+        """For work that a survey found no record of, look among the old records that nothing has claimed.
+
+        Says whether any was adopted as edited, and names the effects whose records cannot be matched.
+        """
+
+    @abstractmethod
+    def has_answer(self, about: Work[Any]) -> bool: ...
+
+    @abstractmethod
+    def context_key(self, work: Work[Any]) -> str: ...
+
+    @abstractmethod
+    def request_id(self, work: Work[Any]) -> str: ...
+
+    @abstractmethod
+    def text_for(self, job: Job, step: Any) -> str:
+        """The prompt that the step had, for one that hands it on as a value."""
+
+
+@dataclass
+class Records:
+    """All of them are read when a call takes the run up, so that replaying waits for nothing."""
+
+    texts: Unpacker
+    run: int
+    by_place: dict[str, Record] = field(default_factory=dict)
+    format_1: Format1 | None = None
+    unwritten: list[Change] = field(default_factory=list)  # changes made here that go with the next commit
+    digests: Digests = field(default_factory=Digests)
+
+    def find(self, work: Work[Any], stamp: Stamp) -> Record | None:
+        if self.format_1 and work.place not in self.by_place:
+            self.format_1.adopt(work, stamp)
+        return self.by_place.get(work.place)
+
+    def failure_of(self, work: Work[Any], stamp: Stamp) -> Record | None:
+        if self.format_1:
+            self.format_1.adopt_failure(work, stamp)
+        return self.by_place.get(place_of(work.job) + FAILED)
+
+    def anchors(self) -> Iterator[Record]:
+        """The finished effects and the answers, which an edit may not sweep away."""
+        for record in self.by_place.values():
+            if (record.effect or record.kind == "answer") and record.standing == Standing.HOLDS:
+                yield record
+
+    @cached_property
+    def around_effects(self) -> set[str]:
+        """The places under which an effect has finished."""
+        return {around for record in self.by_place.values() if record.effect for around in places_around(record.place)}
+
+    @cached_property
+    def serials(self) -> dict[str, dict[str, int]]:
+        """For each tool of each job, the `serial` of each call by its place."""
+        serials: dict[str, dict[str, int]] = {}
+        for record in self.by_place.values():
+            if record.kind == "tool" and "!" not in record.place:
+                serials.setdefault(record.place.rpartition(":")[0], {})[record.place] = record.serial
+        return serials
+
+    def json_of(self, record: Record) -> Any:
+        return json.loads(self.texts.unpack(record.value))
+
+
+class ReadsRecords(Keeper):
+    """What a journal and a survey have in common."""
+
+    records: Records
+
+    def has_answer(self, about: Work[Any]) -> bool:
+        format_1 = self.records.format_1
+        return about.place + APPROVAL in self.records.by_place or bool(format_1 and format_1.has_answer(about))
+
+    def serials(self, key_place: str) -> dict[str, int]:
+        return self.records.serials.get(key_place, {})
+
+    def old_key(self, work: Work[Any]) -> str | None:
+        return self.records.format_1.context_key(work) if self.records.format_1 else None
+
+    def old_text(self, job: Job, step: Any) -> str | None:
+        return self.records.format_1.text_for(job, step) if self.records.format_1 else None
+
+
+def failure_at(job: Job, described: dict[str, Any]) -> Failure:
+    """Items move when their list is edited, so a stored failure has its path only from the job down."""
+    item = described.get("item", job.item)
+    return Failure(described["step"], item, described["error"], (*job.frame.path, *described["path"]))
+
+
+def describe_failure(failure: Failure, job: Job) -> dict[str, Any]:
+    item = {} if failure.item is job.item else {"item": failure.item}
+    error = job.run.redaction.error(failure.error)
+    return {"step": failure.step, "error": error, "path": failure.path[len(job.frame.path) :], **item}
+
+
+def is_caught(frame: Frame) -> bool:
+    """Whether a block would go on from a failure in the frame."""
+    while not frame.owner_catches and frame.owner:
+        frame = frame.owner.frame
+    return frame.owner_catches
