@@ -32,6 +32,7 @@ class Seat(NamedTuple):
     edition: int = 0
     is_keyed: bool = False  # the task is known by a key, so a change to the rest of it is an edit
     is_finishing: bool = False
+    is_new: bool = False  # the batch had no runs before this call
     is_unedited: bool = False  # a survey of the whole batch found nothing to weigh
 
 

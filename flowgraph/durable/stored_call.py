@@ -16,7 +16,7 @@ from flowgraph.durable.event_log import EventLog
 from flowgraph.durable.journal import Journal
 from flowgraph.durable.records import Records
 from flowgraph.durable.refusals import EditError
-from flowgraph.durable.requests import Requests, record_answers
+from flowgraph.durable.requests import Requests, pending_in, record_answers
 from flowgraph.durable.run_rows import RunColumns, Seat, is_same_task, task_of
 from flowgraph.durable.survey import Survey
 from flowgraph.durable.work import Keeper
@@ -126,25 +126,34 @@ class StoredCall:
             await left_behind.wait_for(store, run.id, run.options.timeout)
         columns = RunColumns.of(run, self._root.task, in_batch=bool(seat))
         if_new = columns.adding(run.id, seat, "running")
-        if run.options.answers and not await store.call(store.run, run.id):
+        # It is read before it is claimed, so that nothing is written to a store that turns out to be damaged.
+        past = None
+        if not (seat and seat.is_new) and (found := await store.call_briefly(store.run, run.id)):
+            past = await store.call(self._read, found)
+        elif run.options.answers:
             raise StoreError(f"There is no run '{run.id}' in {store.name}, so it has no requests to answer.")
+        elif not seat:
+            check_redo(self._root, set())
         number, stored = await store.call_briefly(store.claim, run.id, self._lease.name, if_new)
         try:
             if stored is None:
-                if not seat:
-                    check_redo(self._root, set())
                 self._attach(Records(Unpacker(store), number), Verdict(), keeps=False)
-            else:
-                await self._carry_on(stored, columns)
+                return
+            if run.options.answers:
+                await store.call(record_answers, store, stored, run.options.answers)
+                stored = replace(stored, answered=True)
+            if past is None or past.stored != stored or stored.owner:  # it has changed since, or may have
+                past = await store.call(self._read, stored)
+            await self._carry_on(past)
         except BaseException:
             if seat and (released := store.commit([rows.ReleaseRun(number, self._lease.name)])):
                 await released
             raise
 
-    async def _carry_on(self, stored: StoredRun, columns: RunColumns) -> None:
-        root, store, seat = self._root, self._lease.store, self._seat
+    async def _carry_on(self, past: Past) -> None:
+        root, seat, stored = self._root, self._seat, past.stored
         run, options = root.run, root.run.options
-        past = self._past = await store.call(self._read, stored)
+        self._past = past
         if is_same_task(root.task, past.task, stored.format):
             root.input = root.task = past.task  # its keys may be in another order
         elif not (seat and seat.is_keyed):
@@ -163,7 +172,7 @@ class StoredCall:
             stored.task,
             stored.settings,
         )
-        changes = [*columns.adding(run.id, seat, stored.status)[seat is None :], columns.beginning(stored.number)]
+        changes = [*columns.adding(run.id, seat, stored.status), columns.beginning(stored.number)]
         if stored.batch and not seat:
             changes.append(rows.TouchBatch(stored.batch, time.time()))
         for record in verdict.marked:
@@ -173,12 +182,9 @@ class StoredCall:
             await written
 
     def _read(self, stored: StoredRun) -> Past:
-        store, options = self._lease.store, self._root.run.options
-        if options.answers:
-            Past.read(store, stored)  # a damaged run is refused before anything is written to it
-            record_answers(store, stored, options.answers)
-            stored = replace(stored, answered=True)
-        return Past.read(store, stored)
+        if self._root.run.options.answers:
+            pending_in(self._lease.store, stored)
+        return Past.read(self._lease.store, stored)
 
     def _attach(self, records: Records, verdict: Verdict, *, keeps: bool) -> Journal:
         root, past = self._root, self._past

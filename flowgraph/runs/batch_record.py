@@ -111,7 +111,7 @@ class BatchRecord:
         if refusal := whole.refusal(keep=trial.run.options.keep, finishing=is_finishing):
             raise refusal
         is_keyed = self._settings["key"] is not None
-        return Seat(self._id, 0, self._edition, is_keyed, is_finishing, is_unedited=is_plain and tasks is not None)
+        return Seat(self._id, 0, self._edition, is_keyed, is_finishing, before is None, is_plain and tasks is not None)
 
     def _pasts(self, tasks: Iterable[Task]) -> list[tuple[Task, Past | None]]:
         found = [(task, self._store.run(task.run_id)) for task in tasks]

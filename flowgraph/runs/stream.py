@@ -1,7 +1,7 @@
 """A run's events as a stream gives them, and the channel that carries them to its reader."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -90,8 +90,8 @@ class _Channel(Reader):
         # A step that blocks this loop with a sync `run` reports from another, and waiting there would never end.
         return is_behind and asyncio.get_running_loop() is self._loop
 
-    async def has_read(self) -> None:
-        await self._came_back.wait()
+    def has_read(self) -> Awaitable[Any]:
+        return self._came_back.wait()
 
     async def take(self) -> list[Event]:
         self._work_being_read = False

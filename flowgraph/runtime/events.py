@@ -17,7 +17,7 @@ Steps are numbered through all nesting, and a frame has the number of its first 
 """  # noqa: E501
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -46,8 +46,8 @@ class Reader(Listener):
         """Whether a step should wait: before it starts new work, or else before it sends another token."""
 
     @abstractmethod
-    async def has_read(self) -> None:
-        """Wait until the reader comes back for more."""
+    def has_read(self) -> Awaitable[Any]:
+        """Ends when the reader next comes back for more, counted from this call and not from the await."""
 
 
 @dataclass(slots=True)

@@ -105,7 +105,7 @@ class EventChunk(NamedTuple):
 
 
 class AddRun(NamedTuple):
-    """A run that is there already only takes the new `position` and `edition`."""
+    """A run that is there already only takes the `position` and `edition`, if they are given."""
 
     id: str
     batch: str | None

@@ -31,7 +31,7 @@ _STATEMENTS: dict[type, str] = {
     rows.AddRun: f"""
         INSERT INTO runs (id, batch, position, edition, status, created, updated, flow, task, settings, format)
         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8, ?9, {FORMAT_VERSION})
-        ON CONFLICT (id) DO UPDATE SET position = ?3, edition = ?4""",
+        ON CONFLICT (id) DO UPDATE SET position = coalesce(?3, position), edition = coalesce(?4, edition)""",
     rows.BeginRun: """
         UPDATE runs SET status = 'running', answered = 0, updated = ?2, flow = ?3, task = ?4, settings = ?5
         WHERE number = ?1""",

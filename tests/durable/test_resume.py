@@ -2,14 +2,14 @@ import asyncio
 import os
 import signal
 from functools import partial
+from itertools import count
 
 import pytest
-from store.support import stored_run, stored_runs, prune, sql
 
 from flowgraph import Agent, Approval, Context, Flow, ModelError, RunError, StoreError, step
 from flowgraph.testing import ScriptedModel, call_tool, handoff, virtual_time
 from helpers import agents, schema
-from store.support import asked, calling, echo, output_of, python
+from store.support import asked, calling, echo, output_of, prune, python, sql, stored_run, stored_runs
 from store.workloads import workloads
 
 
@@ -81,13 +81,14 @@ def test_a_tool_does_not_run_again_after_the_model_fails_or_the_agent_is_edited(
         sent.append(to)
         return "sent"
 
-    def run(*script, prompt=""):
-        return Agent(name="a", system_prompt=prompt, model=ScriptedModel([*script]), tools=[send]).run("go", **stored)
+    def run(*script, prompt="", **options):
+        agent = Agent(name="a", system_prompt=prompt, model=ScriptedModel([*script]), tools=[send])
+        return agent.run("go", **options, **stored)
 
     with pytest.raises(RunError):
         run(call_tool("send", to="ops", text="hi"), ModelError("down"))
     assert run("done") == "done"
-    assert run(call_tool("send", text="hi", to="ops"), "done again", prompt="Be brief.") == "done again"
+    assert run(call_tool("send", text="hi", to="ops"), "done again", prompt="Be brief.", redo="send") == "done again"
     assert sent == ["ops"]
 
 
@@ -158,7 +159,7 @@ def test_an_edit_that_gives_the_same_output_goes_no_further(stored):
         ran.append("second")
 
     for version in (1, 1, 2):
-        Flow("first -> second", [step(first, version=version), second]).run(**stored)
+        Flow("first -> second", [step(first, version=version), step(second, pure=True)]).run(**stored)
     assert ran == ["first", "second", "first"]
 
 
@@ -171,7 +172,12 @@ def test_an_edit_to_source_or_to_a_partial_runs_the_function_again(stored):
 
     edited.__name__ = "scale"
     versions = [scale, edited, partial(scale, by=3), partial(scale, by=4)]
-    assert [Flow("scale", [version]).run(2, **stored).output for version in versions] == [2, 3, 6, 8]
+    assert [Flow("scale", {"scale": step(version, pure=True)}).run(2, **stored).output for version in versions] == [
+        2,
+        3,
+        6,
+        8,
+    ]
 
 
 def test_new_and_moved_items_leave_the_others_alone(stored):
@@ -183,14 +189,14 @@ def test_new_and_moved_items_leave_the_others_alone(stored):
 
     def run(rows):
         steps = {"rows": step(lambda: rows, version=str(rows)), "work": work}
-        return Flow("rows -> each(rows) { work }", steps).run(concurrency=1, **stored).output
+        return Flow("rows -> each(rows) { work }", steps).run(concurrency=1, redo="work", **stored).output
 
     assert run(["a", "b", "a"]) == ["a1", "b2", "a3"]
     assert run(["c", "b", "a", "a", "a"]) == ["c4", "b2", "a1", "a3", "a5"]
 
 
 def test_the_stored_result_follows_an_edit_that_is_taken_back(stored):
-    versions = {number: step(partial(lambda number, _: number, number)) for number in (1, 2)}
+    versions = {number: step(partial(lambda number, _: number, number), pure=True) for number in (1, 2)}
     for number in (1, 2, 1):
         Flow("g", {"g": versions[number]}).run(**stored)
     assert stored_run(stored["store"])["output"] == 1
@@ -229,10 +235,10 @@ def test_a_skipped_item_is_replayed_so_no_second_mail_goes(stored):
 def test_retry_failed_tries_only_the_failures_and_what_follows(stored):
     mailing = Mailing("each(task, on_error=skip) { fetch } -> mail")
     mailing.flow.run(["a", "b"], **stored)
-    assert len(mailing.flow.resume("x", stored["store"], retry_failed=True).failures) == 1
+    assert len(mailing.flow.resume("x", stored["store"], retry_failed=True, redo="mail").failures) == 1
     mailing.down = False
     assert len(mailing.flow.resume("x", stored["store"]).failures) == 1
-    assert mailing.flow.resume("x", stored["store"], retry_failed=True).failures == []
+    assert mailing.flow.resume("x", stored["store"], retry_failed=True, redo="mail").failures == []
     assert (sorted(mailing.fetched), mailing.mails) == (["a", "b", "b", "b"], [["a", None], ["a", "b"]])
 
 
@@ -320,11 +326,11 @@ def test_resume_names_what_is_missing(store):
         flow.resume("nightly", store)
     assert not store.exists()
     flow.run(store=store, run_id="nightly")
-    flow.map([1], store=store, run_id="batch")
+    next(flow.imap(count(), store=store, run_id="batch"))
+    with pytest.raises(StoreError, match="does not have all the tasks"):
+        flow.resume("batch", store)
     with pytest.raises(StoreError, match="Did you mean 'nightly'"):
         flow.resume("nightli", store)
-    with pytest.raises(StoreError, match="is a map"):
-        flow.resume("batch", store)
 
 
 def test_resume_keeps_history_targets_and_images(stored, tmp_path, monkeypatch):
@@ -358,9 +364,9 @@ def test_map_resumes_task_by_task(stored):
 
 
 def test_a_task_that_cannot_be_stored_costs_a_map_no_other(stored):
-    good, bad = Flow("pass").map([{"age": 3}, {"age": float("nan")}], **stored)
+    good, bad = Flow("pass").map([{"age": 3}, {"age": object()}], **stored)
     assert (good.output, bad.status) == ({"age": 3}, "failed")
-    assert "the float nan" in bad.error
+    assert "type object (at age)" in bad.error
 
 
 def test_prune_keeps_paused_and_live_runs(store):

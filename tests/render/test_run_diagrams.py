@@ -1,6 +1,5 @@
 import pandas as pd
 import pytest
-from store.support import stored_run
 from hypothesis import given, settings
 
 from drawings import AWKWARD, arrows, boxes, nodes, ran, shown
@@ -8,6 +7,7 @@ from flowgraph import Agent, Approval, Flow, SetupError, Swarm
 from flowgraph.render.drawable import TracedRun
 from flowgraph.testing import ScriptedModel, call_tool, flows, handoff, http_status
 from helpers import agents, schema
+from store.support import stored_run
 
 
 def diamond(**options):
@@ -141,8 +141,7 @@ def test_a_run_that_was_refused_can_still_be_seen():
 
 def test_a_stored_run_is_seen_as_the_fresh_one_is():
     result = diamond(store=True)
-    with Store.open(True) as store:
-        stored = TracedRun(store.trace(store.run(result.run_id)))
+    stored = TracedRun(stored_run(True, result.run_id)["trace"])
     assert (stored.to_dot(), stored.rows(), stored.to_html()) == (result.to_dot(), result.rows(), result.to_html())
 
 

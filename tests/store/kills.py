@@ -81,7 +81,7 @@ def committed(store):
         if not sql(copy, "SELECT 1 FROM sqlite_master"):
             return 0
         # The result of the flow that `boss` has as a tool is a record with no unit of its own.
-        units = "kind != 'inside' AND (step, kind) != ('boss', 'tool')"
+        units = "NOT instr(place, '!') AND (step, kind) != ('flow', 'tool') OR place LIKE '%!failed'"
         return sql(copy, f"SELECT count(*) FROM records WHERE {units}")[0][0]
 
 

@@ -1,12 +1,12 @@
 import random
 
 import pytest
-from store.support import stored_run
 
 from flowgraph import Approval, Flow
 from flowgraph.testing import ScriptedModel, handoff
 from flowgraph.values.text import plain
 from helpers import agents
+from store.support import stored_run
 
 rng = random.Random(0)
 

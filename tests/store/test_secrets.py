@@ -2,7 +2,6 @@ import base64
 import zlib
 
 import pytest
-from store.support import stored_run
 
 from flowgraph import Agent, Approval, Context, Flow, RunError, StoreError, ToolError, step
 from flowgraph.testing import ScriptedModel, call_tool, virtual_time
@@ -14,7 +13,7 @@ SECRET = "hunter2hunter2"
 
 
 def everything_in(store):
-    traces = [zlib.decompress(trace) for (trace,) in sql(store, "SELECT trace FROM endings")]
+    traces = [zlib.decompress(trace) for (trace,) in sql(store, "SELECT data FROM events")]
     assert traces
     return b"".join([*traces, *(file.read_bytes() for file in store.parent.rglob("*") if file.is_file())]).decode(
         "latin1"

@@ -153,6 +153,6 @@ def test_each_run_gets_new_deps_which_are_never_shown():
     flow = Flow("clerk", agents("clerk", tools=[pay]))
     deps = st.builds(lambda: {"password": "hunter2", "paid": []})
     run = smallest(runs(flow, deps=deps), lambda run: any(call.value["amount"] > 50 for call in run.calls("pay")))
-    paid = run.result.frame.run.deps["paid"]
+    paid = run.result.frame.run.options.deps["paid"]
     assert [call.value for call in run.calls("pay")] == [{"amount": amount} for amount in paid]
     assert "hunter2" not in repr(run)

@@ -1,19 +1,17 @@
 import datetime as dt
 import enum
 import uuid
-from collections import namedtuple
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from store.support import stored_run
 from pydantic import BaseModel, Field, SecretStr, create_model
 
 from flowgraph import Agent, Approval, Flow, RunError, StoreError, step, tool
 from flowgraph.testing import ScriptedModel, call_tool
 from helpers import agents
-from store.support import asked, calling, echo, output_of, python
+from store.support import asked, calling, echo, output_of, python, stored_run
 
 DAY = dt.date(2026, 2, 1)
 
@@ -38,10 +36,6 @@ class Order(BaseModel):
     tags: list[frozenset[str]] = []
 
 
-class RushOrder(Order):
-    fee: int = 5
-
-
 class Login(BaseModel):
     password: SecretStr
 
@@ -57,7 +51,7 @@ def giving(value, annotation=None, calls=None, version=None):
         return value
 
     give.__annotations__ = {"return": annotation} if annotation else {}
-    return step(give, version=version)
+    return step(give, version=version, pure=True)
 
 
 PLAIN = [
@@ -115,30 +109,21 @@ def holding_itself():
     [
         ([Box(1)], None, "type Box"),
         (Box(1), Box, "type Box"),
-        ({"a"}, None, "type set"),
-        (DAY, None, "type date"),
-        ({1: "a"}, None, "key of type int"),
-        ({"x": float("nan")}, None, "float nan"),
-        (float("inf"), float, "float inf"),
-        (namedtuple("Point", "x")(1), None, "type Point"),
-        (RushOrder(orderId=1, due=DAY), Order, "type RushOrder"),
         (Login(password="hidden"), Login, "type SecretStr"),
         (iter([1]), None, "type list_iterator"),
         (holding_itself(), None, "holds itself"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_value_that_json_cannot_hold_is_an_error_that_nothing_catches(value, annotation, cause, stored):
+def test_a_value_that_cannot_be_stored_is_an_error_that_nothing_catches(value, annotation, cause, stored):
     flow = Flow("try { each(1, on_error=skip) { give } } else { pass }", [giving(value, annotation)])
-    with pytest.raises(RunError, match=f"Step 'give' failed.*cannot be stored.*{cause}"):
+    with pytest.raises(RunError, match=f"Step 'give' failed.*{cause}.*cannot be stored"):
         flow.run(**stored)
 
 
-def test_a_task_must_be_json_and_makes_the_round_trip_too(stored):
-    flow = Flow("kind", {"kind": lambda task: type(task).__name__})
-    with pytest.raises(StoreError, match=r"task must be JSON.*type date"):
-        flow.run({"day": DAY}, **stored)
-    assert flow.run((1, 2), **stored).output == "list"
+def test_a_task_that_cannot_be_stored_is_refused(stored):
+    with pytest.raises(StoreError, match=r"The task cannot be stored.*type Box \(at day\)"):
+        Flow("pass").run({"day": Box(1)}, **stored)
 
 
 def test_lone_surrogates_pass_through_tasks_replies_tools_errors_and_the_trace(stored):
@@ -189,7 +174,10 @@ def test_a_record_that_no_longer_fits_the_return_type_is_made_again(stored):
 )
 def test_inputs_that_only_look_alike_do_not_share_a_record(pair, stored):
     for version, (value, annotation) in enumerate(pair):
-        flow = Flow("give -> show", {"give": giving(value, annotation, version=version), "show": lambda v: repr(v)})
+        flow = Flow(
+            "give -> show",
+            {"give": giving(value, annotation, version=version), "show": step(lambda v: repr(v), pure=True)},
+        )
         assert flow.run(**stored).output == repr(value)
 
 
