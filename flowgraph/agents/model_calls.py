@@ -107,10 +107,10 @@ class ModelTurn(Work[tuple[Reply, T]], Generic[T]):
         """`heard` gives the user's data that has joined the conversation since the turn `before`."""
         super().__init__(calls.job)
         self.calls = calls
-        self._before = before
+        self.before = before
         self.number: int = before.number + 1 if before else 0
         self.suffix = f"/turn:{self.number}"
-        self._definition, self._heard, self._accept, self._repairs = definition, heard, accept, repairs
+        self._definition, self.heard, self._accept, self._repairs = definition, heard, accept, repairs
         self._given = ""
 
     def definition(self) -> str:
@@ -119,7 +119,7 @@ class ModelTurn(Work[tuple[Reply, T]], Generic[T]):
     def given(self, digests: Digests) -> str:
         """Each turn's builds on the one before, so that a long conversation is hashed once."""
         if not self._given:
-            self._given = digest(self._before and self._before._given, *map(digests.of, self._heard())).hex()
+            self._given = digest(self.before and self.before._given, *map(digests.of, self.heard())).hex()
         return self._given
 
     async def perform(self) -> tuple[Reply, T]:

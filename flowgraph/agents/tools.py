@@ -102,7 +102,7 @@ class FunctionTool(Tool):
     def __init__(self, function: Callable[..., Any]) -> None:
         import docstring_parser
 
-        user = self._user = UserFunction(function)
+        user = self.user = UserFunction(function)
         self.name, self.pure = user.name, user.marks.pure and not user.marks.approval
         docstring = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
         self.description = (docstring.description or "").strip()
@@ -132,18 +132,18 @@ class FunctionTool(Tool):
 
     @property
     def definition(self) -> str:
-        return self._user.definition.code
+        return self.user.definition.code
 
     @property
     def constants(self) -> str:
-        return self._user.definition.constants
+        return self.user.definition.constants
 
     @property
     def version(self) -> str:
-        return self._user.version
+        return self.user.version
 
     def prepare(self, run: Run) -> None:
-        if self._user.marks.approval:
+        if self.user.marks.approval:
             require_store(run)
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class FunctionTool(Tool):
         return {name: getattr(checked, f"p{number}") for number, name in enumerate(self._names)}
 
     async def needs_approval(self, arguments: dict[str, Any]) -> bool:
-        rule = self._user.marks.approval
+        rule = self.user.marks.approval
         if not callable(rule):
             return bool(rule)
         wanted = inspect.signature(rule).parameters.values()
@@ -167,7 +167,7 @@ class FunctionTool(Tool):
         return bool(await (rule(*args, **kwargs) if is_async(rule) else on_thread(rule, *args, **kwargs)))
 
     async def call(self, job: Job, arguments: dict[str, Any], use: Work[Any]) -> Any:
-        user = self._user
+        user = self.user
         return await user.call(use, *user.arrange(arguments | user.context(use)))
 
 

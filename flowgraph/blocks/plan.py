@@ -201,10 +201,10 @@ class LeadTurn(Runnable):
         self, lead: AgentStep, prompt: Prompt, check: Any = None, repairs: int | None = None, team: Team | None = None
     ) -> None:
         self.team = team  # whom it plans for, or `None` in the turn that gives the answer
-        self._lead, self._prompt, self._check, self._repairs = lead, prompt, check, repairs
+        self.lead, self.prompt, self._check, self._repairs = lead, prompt, check, repairs
 
     async def run(self, job: Job) -> Any:
-        return await self._lead.converse(job, self._prompt).answer(self._check, self._repairs)
+        return await self.lead.converse(job, self.prompt).answer(self._check, self._repairs)
 
 
 def _sees_task_alone(lead: AgentStep, job: Job) -> bool:

@@ -15,7 +15,7 @@ from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Body, Node, Step
 from flowgraph.compiler.lower import Lowering, Unknown
 from flowgraph.compiler.scope import Scope
-from flowgraph.durable.work import Work, once
+from flowgraph.durable.work import Work, keeper_of, once
 from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.runtime.slots import Clock
 from flowgraph.steps.ancestry import Section, ancestry
@@ -132,7 +132,8 @@ class SwarmBlock(Block):
                 if not run.is_step:
                     break
         work.timed_out = self._on_limit == "continue" and reason in self._timeouts
-        return Prompt(_findings(job.frames)).text
+        keeper = keeper_of(job.run)  # a run of format 1 goes on with the text that its records were made for
+        return (keeper and keeper.old_text(job, self)) or Prompt(_findings(job.frames)).text
 
 
 class SwarmTurns(Work[Any]):

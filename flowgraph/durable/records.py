@@ -84,6 +84,11 @@ def redo_names(job: Job, name: str, redo: Collection[str]) -> bool:
 class Format1(ABC):
     """Finds the records that a run had when its store was migrated. `flowgraph.format_1` has the implementation."""
 
+    @property
+    @abstractmethod
+    def names(self) -> set[str]:
+        """Of the steps that have such records."""
+
     @abstractmethod
     def adopt(self, work: Work[Any], stamp: Stamp) -> None:
         """Move the work's old record into the run's records, if the release that wrote it would have replayed it."""
@@ -92,8 +97,8 @@ class Format1(ABC):
     def adopt_failure(self, work: Work[Any], stamp: Stamp) -> None: ...
 
     @abstractmethod
-    def adopt_edited(self, unfound: list[tuple[Work[Any], Stamp]]) -> tuple[bool, list[str]]:
-        """For work that a survey found no record of, look among the old records that nothing has claimed.
+    def adopt_edited(self, root: Frame, met: list[tuple[Work[Any], Stamp]]) -> tuple[bool, list[str]]:
+        """For the work that a survey `met` and found no record of, look among the old records that nothing has claimed.
 
         Says whether any was adopted as edited, and names the effects whose records cannot be matched.
         """
@@ -109,7 +114,7 @@ class Format1(ABC):
 
     @abstractmethod
     def text_for(self, job: Job, step: Any) -> str:
-        """The prompt that the step had, for one that hands it on as a value."""
+        """The prompt that the step had, for one that hands it on as a value, or what a swarm had found."""
 
 
 @dataclass

@@ -65,7 +65,8 @@ class Past:
 
     @property
     def names(self) -> set[str]:
-        return {canonical(record.step) for record in self.records.by_place.values()}
+        old = self.records.format_1.names if self.records.format_1 else set()
+        return set(map(canonical, old | {record.step for record in self.records.by_place.values()}))
 
 
 async def survey(past: Past, like: Frame) -> Verdict:
@@ -88,8 +89,8 @@ async def survey(past: Past, like: Frame) -> Verdict:
             root.stop(cancel=True)
         if run.failure and isinstance(run.failure.exception, StoreError | LimitError):
             raise run.failure.exception
-        unfound = [(v.work, v.stamp) for visits in trial.visits.values() for v in visits if v.new]
-        adopted, unmatched = records.format_1.adopt_edited(unfound) if records.format_1 else (False, [])
+        met = [(visit.work, visit.stamp) for visits in trial.visits.values() for visit in visits]
+        adopted, unmatched = records.format_1.adopt_edited(root, met) if records.format_1 else (False, [])
         if not adopted:
             break
     redo = set(map(canonical, given.redo or ()))
@@ -160,7 +161,8 @@ class StoredCall:
             raise StoreError(f"The run '{run.id}' was started with another task: {brief(past.task)}. Use a new run_id.")
         if not seat:
             check_redo(root, past.names)
-        verdict = Verdict() if seat and seat.is_unedited else await survey(past, root)
+        # Old records are taken over by the survey, and those of a batch's own survey were not kept.
+        verdict = Verdict() if seat and seat.is_unedited and not past.records.format_1 else await survey(past, root)
         finishing = seat.is_finishing if seat else past.is_unfinished
         if refusal := verdict.refusal(keep=options.keep, finishing=finishing):
             raise refusal

@@ -129,6 +129,11 @@ class Model(ABC):
         return None
 
     @property
+    def server_is_from_environment(self) -> bool:
+        """Whether a variable such as OPENAI_BASE_URL chose that server."""
+        return False
+
+    @property
     def priced(self) -> bool:
         """Whether replies will carry a cost, which `max_cost` needs."""
         return False

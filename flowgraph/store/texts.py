@@ -110,6 +110,10 @@ class Unpacker:
                 self._texts[digest] = text
                 needed += references_in(text)
 
+    def learn(self, packer: Packer) -> None:
+        """Take in texts that are yet to be written."""
+        self._texts |= packer._texts
+
     def unpack(self, packed: str) -> str:
         if "§" not in packed:
             return packed

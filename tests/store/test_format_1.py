@@ -5,11 +5,9 @@ import shutil
 import zlib
 
 import pytest
-from flowgraph.store.store import Store
 
-from flowgraph.durable.requests import pending_in
 from store.format_1 import FILE, TASK, build
-from store.support import sql
+from store.support import sql, stored_run, stored_runs
 
 ORDER_KEY = "efacd02a2e7c291deb39db09b4e6ed06"
 
@@ -28,12 +26,11 @@ def test_it_holds_every_kind_of_row_and_no_path_of_a_machine(store):
 
 
 def test_its_runs_requests_and_traces_are_read(store):
-    with Store.open(store) as opened:
-        assert [(run.batch, run.status) for run in opened.runs()] == [*[("batch", "completed")] * 2, (None, "paused")]
-        run = opened.run("paused")
-        assert (run.task, run.summary["total_usage"]["calls"]) == (TASK, 9)
-        assert [(request.step, request.input) for request in pending_in(opened, run)] == [("sign", "expert is done")]
-        trace = opened.trace(run)
+    assert [run["status"] for run in stored_runs(store)] == ["completed", "paused"]
+    run = stored_run(store, "paused")
+    assert (run["task"], run["total_usage"]["calls"]) == (TASK, 9)
+    assert [(request["step"], request["input"]) for request in run["pending"]] == [("sign", "expert is done")]
+    trace = run["trace"]
     assert trace["task"] == TASK
     assert {"part": "nut", "due": "2026-03-01"} in [step.get("output") for step in trace["steps"]]
 

@@ -50,6 +50,11 @@ class RemoteModel(Model):
         addresses = (name for name in sorted(os.environ) if name.startswith(provider) and _AN_ADDRESS.search(name))
         return [endpoint.place, {name: os.environ[name] for name in addresses}]
 
+    @property
+    def server_is_from_environment(self) -> bool:
+        endpoint = self._endpoint
+        return bool(self.server[1]) if endpoint.url is None else not (endpoint.own or endpoint.is_openai_host)
+
     @cached_property
     def _prices(self) -> Prices:
         return Prices(self._endpoint.listing)
