@@ -31,6 +31,7 @@ PACKAGES = {
     "pydantic-graph": ["pydantic-graph"],
 }
 PEERS_VARIANTS = ("nested_lanes", "swarm_by_default")  # other ways for a peer to write a workload
+BATCH_ROWS = 1_000_000
 AGENT_PEERS = ["langgraph", "strands-agents", "swarms"]
 FUNCTION_PEERS = ["pydantic-graph", "langgraph"]
 NO_TELEMETRY = {
@@ -109,6 +110,8 @@ class Bench:
                     return self._median(partial(self._first_answer, contestant))
                 case "check":
                     return self._median(self._check)
+                case "batch":
+                    return self._batch()
                 case _:
                     return self._launch(contestant, workload)[0]
         except Failed as failure:
@@ -146,6 +149,31 @@ class Bench:
         if answer != w.FIRST_ANSWER:
             raise Failed(f"Wrong output: {answer!r}")
         return seconds
+
+    def _batch(self) -> Cases:
+        """Once each, since the batch takes minutes."""
+        (self.folder / "double.py").write_text("def double(task):\n    return 2 * int(task['number'])\n")
+        (self.folder / "batch.yaml").write_text('flow: double\nsteps: {double: "double:double"}\n')
+        with (self.folder / "rows.csv").open("w") as rows:
+            rows.writelines(f"{number},row {number}\n" if number >= 0 else "number,note\n" for number in range(-1, BATCH_ROWS))
+        commands = [["run", "batch.yaml", "--tasks", "rows.csv", "-o", "out.jsonl", "-q"], ["show", "last"], ["runs"]]
+        cases, said = zip(*map(self._peak_of, commands), strict=True)
+        with (self.folder / "out.jsonl").open() as results:
+            right = sum(json.loads(row)["output"] == 2 * number for number, row in enumerate(results))
+        if right != BATCH_ROWS or not all(f"{BATCH_ROWS:,} completed" in text for text in said[1:]):
+            raise Failed(f"{right:,} right results.\n{''.join(said)}")
+        return list(cases)
+
+    def _peak_of(self, arguments: list[str]) -> tuple[dict[str, float], str]:
+        start = time.perf_counter()
+        with self._start(sys.executable, "-m", "flowgraph", *arguments) as process:
+            printed = process.stdout.read()
+            _, status, used = os.wait4(process.pid, 0)
+            process.returncode = status
+        if status:
+            raise Failed(printed)
+        peak = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return {"seconds": time.perf_counter() - start, "peak_bytes": peak}, printed
 
     def _check(self) -> float:
         def check(text: str, status: int) -> float:
@@ -187,7 +215,7 @@ def near(*limits: float) -> tuple[str, Judge]:
     def worst(ours: Cases) -> float:
         return max(case["seconds"] / limit for case, limit in zip(ours, limits, strict=True)) - 1
 
-    return at_most("within 10% of the limit", 0.1, worst, "{:+.1%}" + (" at worst" if len(limits) > 1 else ""))
+    return at_most("within 3% of the limit", 0.03, worst, "{:+.1%}" + (" at worst" if len(limits) > 1 else ""))
 
 
 def line(title: str, results: Results, target: tuple[str, Judge], show: Callable[[Cases], str] = show_seconds) -> str:
@@ -219,7 +247,7 @@ def swarm(bench: Bench) -> Iterator[str]:
     results = bench.results("swarm", ["strands-agents"])
     by_default = bench.results("swarm_by_default", ["strands-agents"])
     timed = results | {f"{peer} with a new client a call": cases for peer, cases in by_default.items()}
-    yield line(f"swarm with 4 handoffs; limit {w.SWARM_LIMIT:.2f} s", timed, faster(2))
+    yield line(f"swarm with 4 handoffs; limit {w.SWARM_LIMIT:.2f} s", timed, near(w.SWARM_LIMIT))
     yield line("its model calls", results, at_most("5 calls", 5, lambda ours: ours[0]["calls"], "{}"), count("calls"))
     yield line("its prompt characters", results, faster(1.5, "characters"), count("characters"))
 
@@ -232,7 +260,7 @@ def plan(bench: Bench) -> Iterator[str]:
 
 def startup(bench: Bench) -> Iterator[str]:
     results = bench.results("first_answer", AGENT_PEERS)
-    yield line("new process to first answer", results, faster(1.2))
+    yield line("new process to first answer", results, faster(1.25))
     yield line("`flowgraph check`, against the peers' first answer", results | bench.results("check", []), faster(2))
 
 
@@ -264,17 +292,30 @@ def scale(bench: Bench) -> Iterator[str]:
     yield from growth("running {} items", "run_items", bench)
 
 
+def batch(bench: Bench) -> Iterator[str]:
+    def megabytes(cases: Cases) -> float:
+        return cases[0]["peak_bytes"] / 1e6
+
+    results = bench.results("batch", [])
+    target = at_most("300 MB", 300, megabytes, "{:.0f} MB")
+    for number, title in enumerate(["`run --tasks` over {:,} rows, each an effect", "`show last` of that batch", "`runs`"]):
+        part = {name: cases and cases[number:] for name, cases in results.items()}
+        yield line(f"peak memory, {title.format(BATCH_ROWS)}", part, target, lambda cases: show_seconds(cases[:1]))
+
+
 ROWS: dict[str, Callable[[Bench], Iterator[str]]] = {
-    "chain": partial(race, "chain of 1,000 async functions", "chain", FUNCTION_PEERS, 5),
+    "chain": partial(race, "chain of 1,000 async functions", "chain", FUNCTION_PEERS, 8),
     "fanout": partial(race, "fan-out over 2,000 items", "fanout", FUNCTION_PEERS, 15),
-    "store": partial(race, "the chain, each step committed to SQLite", "store", ["langgraph"], 25),
-    "calls": partial(race, "200 agent calls of no latency, 16 at once", "calls", AGENT_PEERS, 2),
-    "streams": partial(race, "20 streams of 200 tokens", "streams", AGENT_PEERS, 4),
+    "store": partial(race, "the chain in SQLite, steps pure", "store", ["langgraph"], 25),
+    "effects": partial(race, "the chain in SQLite, each step an effect and so flushed", "effects", ["langgraph"], 4),
+    "calls": partial(race, "200 agent calls of no latency, 16 at once", "calls", AGENT_PEERS, 2.5),
+    "streams": partial(race, "20 streams of 200 tokens", "streams", AGENT_PEERS, 5),
     "lanes": lanes,
     "swarm": swarm,
     "plan": plan,
     "startup": startup,
     "scale": scale,
+    "batch": batch,
 }
 
 

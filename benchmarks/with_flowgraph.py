@@ -28,8 +28,8 @@ async def double(number: int) -> int:
     return 2 * number
 
 
-def compile_nodes(length):
-    steps = {f"step{index}": add_one for index in range(length)}
+def compile_nodes(length, function=add_one):
+    steps = {f"step{index}": function for index in range(length)}
     source = " -> ".join(steps)
     return lambda: flowgraph.Flow(source, steps)
 
@@ -47,7 +47,11 @@ def run_items(count):
 
 
 def store(length):
-    flow = compile_nodes(length)()
+    return effects(length, flowgraph.step(pure=True)(add_one))
+
+
+def effects(length, function=add_one):
+    flow = compile_nodes(length, function)()
 
     async def run():
         path = f"{uuid4()}.db"

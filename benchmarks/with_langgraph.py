@@ -87,6 +87,9 @@ def store(length):
     return run
 
 
+effects = store  # it flushes every commit, whatever the step
+
+
 def asking_graph(system_prompt):
     async def node(item):
         return {"results": [await ask(system_prompt, item)]}

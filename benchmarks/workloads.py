@@ -164,6 +164,7 @@ WORKLOADS = {
     "chain": Workload(lambda output, length: output == length, [(CHAIN_LENGTH,)]),
     "fanout": Workload(_doubled, [(2000,)]),
     "store": Workload(_stored_every_step, [(CHAIN_LENGTH,)]),
+    "effects": Workload(_stored_every_step, [(CHAIN_LENGTH,)]),
     "calls": Workload(lambda output: output == ITEMS, calls=len(ITEMS)),
     "streams": Workload(lambda output: Counter(output) == Counter(TOKENS * STREAMS), calls=STREAMS),
     "lanes": _LANES,

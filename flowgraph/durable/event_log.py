@@ -11,7 +11,7 @@ from flowgraph.runtime.events import Entry, Feed, Listener
 from flowgraph.runtime.run import Run
 from flowgraph.store.interface import Store
 from flowgraph.store.rows import Change, EventChunk, PutEvents, StoredRun
-from flowgraph.store.texts import LONG, Packer, Unpacker, stored_json
+from flowgraph.store.texts import LONG, Packer, Unpacker
 
 # Entries are written before each piece of work, but no more often than this on average, and at least this often.
 _SECONDS_A_CHUNK = 0.1
@@ -52,6 +52,8 @@ class EventLog(Listener):
     def _packed(self, entry: Entry) -> Entry:
         """The entry with the run's data set apart as packed JSON, and its errors fit to be stored."""
         stored, packed = dict(entry), {}
+        if "flow" in entry:
+            stored["flow"] = self._run.redaction.text(entry["flow"])
         if "block" in entry:
             stored.pop("output", None)  # it is made of its steps' outputs
         for name in _DATA_FIELDS.intersection(stored):
@@ -73,7 +75,7 @@ class EventLog(Listener):
         if name != "steps":
             return self._packer.value(value)
         if id(value) not in self._layouts:  # every item of a fan-out has the same
-            self._layouts[id(value)] = value, self._packer.pack(self._run.redaction.text(stored_json(value)))
+            self._layouts[id(value)] = value, self._packer.value(self._run.redaction.report({"steps": value})["steps"])
         return self._layouts[id(value)][1]
 
     def before_work(self, commit: Callable[[Sequence[Change]], None]) -> None:

@@ -14,6 +14,7 @@ from store.support import output_of, python, sql
 
 KILLS = int(os.environ.get("FLOWGRAPH_TEST_KILLS", "24"))
 CUTS = int(os.environ.get("FLOWGRAPH_TEST_CUTS", "60"))
+WORK = "records WHERE kind != 'answer'"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
@@ -41,7 +42,7 @@ def to_the_end(rig, **options):
 
 
 def answers_in(store):
-    return sql(store, "SELECT count(*) FROM records WHERE kind != 'failure'")[0][0]
+    return sql(store, "SELECT count(*) FROM records WHERE kind NOT IN ('failure', 'answer')")[0][0]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=CUTS)
@@ -50,16 +51,16 @@ def test_a_random_flow_cut_at_a_random_commit_ends_as_an_unbroken_run(case, comm
     with tempfile.TemporaryDirectory() as folder:
         whole_store, store = Path(folder, "whole.db"), Path(folder, "cut.db")
         whole, whole_calls = to_the_end(case.build(1), store=whole_store)
-        commits = sql(whole_store, "SELECT count(*) FROM records")[0][0]
+        commits = sql(whole_store, f"SELECT count(*) FROM {WORK}")[0][0]
 
         # From the chosen commit on, SQLite itself refuses every record.
         Flow("pass").run(store=store)
-        full = f"(SELECT count(*) FROM records) >= {commit % max(commits, 1)}"
+        full = f"new.kind != 'answer' AND (SELECT count(*) FROM {WORK}) >= {commit % max(commits, 1)}"
         sql(store, f"CREATE TRIGGER cut BEFORE INSERT ON records WHEN {full} BEGIN SELECT RAISE(FAIL, 'cut'); END")
         cut, cut_calls = to_the_end(case.build(pace), store=store)
         sql(store, "DROP TRIGGER cut")
         kept = answers_in(store)
-        kept_failures = sql(store, "SELECT count(*) FROM records")[0][0] - kept
+        kept_failures = sql(store, f"SELECT count(*) FROM {WORK}")[0][0] - kept
         resumed, calls = to_the_end(case.build(later_pace), store=store)
 
         assert resumed.status == whole.status
