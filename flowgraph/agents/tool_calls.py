@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import count
 from typing import Any
 
 from flowgraph.agents.tools import Tool, ToolError
@@ -35,7 +34,7 @@ class ToolUse(Work[_Outcome]):
         self.tool = tool = tools.get(call.name)
         self._tools = tools
         self.arguments = _parsed(call.arguments)
-        self.effect = bool(tool and not tool.pure)
+        self.effect = not (tool and tool.pure)  # one that an edit has taken away may have had an effect
         self.version = tool.version if tool else ""
         known_as = f"/tool:{escaped(call.name)}:{digest(json.dumps(self.arguments, sort_keys=True)).hex()}"
         made[known_as] += 1
@@ -147,7 +146,7 @@ class ToolCalls:
         self._job = job
         self._tools = tools
         self._made: Counter[str] = Counter()
-        self._serials: dict[str, set[int]] = {}
+        self._serials: Counter[str] = Counter()
         self.answered: list[ToolUse] = []
 
     async def answer(self, calls: Sequence[ToolCall]) -> tuple[list[ToolUse], bool]:
@@ -170,13 +169,9 @@ class ToolCalls:
         return uses, False
 
     def _use(self, call: ToolCall) -> ToolUse:
-        """A call keeps the serial of its record, or else takes the lowest that no call of its tool has."""
         use = ToolUse(self._job, call, self._tools, self._made)
-        keeper = keeper_of(self._job.run)
-        stored = keeper.serials(use.key_place) if keeper else {}
-        taken = self._serials.setdefault(call.name, set(stored.values()))
-        use.serial = stored[use.place] if use.place in stored else next(n for n in count() if n not in taken)
-        taken.add(use.serial)
+        use.serial = self._serials[call.name]
+        self._serials[call.name] += 1
         return use
 
     async def _settle(self, use: ToolUse) -> None:

@@ -4,26 +4,19 @@ A finished effect or an answer is an *anchor*. What an anchor was built on is pi
 An effect that `redo` names is no anchor, and what it was built on is free to be done again.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
 
+from flowgraph.durable.exposures import Exposure
 from flowgraph.durable.foundations import Foundations, Vertex, opening_of, under_answer, under_effect
 from flowgraph.durable.places import place_of, places_around
-from flowgraph.durable.records import FAILED, UNSTORABLE, redo_names
+from flowgraph.durable.records import EARLIER, FAILED, UNSTORABLE, is_let_go, redo_names
 from flowgraph.durable.refusals import EditError
 from flowgraph.durable.survey import Survey, Visit
 from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.store.rows import Record, Standing
 from flowgraph.syntax.names import canonical
-
-
-class Exposure(NamedTuple):
-    """A finished effect that the call might meet again at another place, and so take for new work."""
-
-    record: Record
-    under: str = ""  # where that could happen
-    only_if_moved: bool = False  # nothing is known to have changed, so only other blocks around it would be a sign
 
 
 @dataclass
@@ -36,6 +29,7 @@ class Verdict:
     pinned: set[str] = field(default_factory=set)  # places, with all that lies under them
     pinned_by_effects: set[str] = field(default_factory=set)  # an answer holds only in a call that keeps
     exposed: list[Exposure] = field(default_factory=list)
+    replies: list[Exposure] = field(default_factory=list)  # those that called a tool whose record is stranded
     marked: list[Record] = field(default_factory=list)  # to be written before the call begins
     redone: list[Record] = field(default_factory=list)
 
@@ -68,13 +62,18 @@ class _Anchor:
     record: Record
     visits: list[Visit]  # the job's work up to the anchor
     is_redone: bool
-    is_hidden: bool = False  # it lies inside work that has not finished, which a survey cannot enter
+    is_hidden: bool = False  # the survey did not meet it, since it lies inside work that has not finished
 
     @property
     def is_answer(self) -> bool:
         return self.record.kind == "answer"
 
     @property
+    def is_lost(self) -> bool:
+        """Its output could not be stored, so `redo` covers it with no edit."""
+        return self.is_redone and self.record.kind == UNSTORABLE
+
+    @cached_property
     def footing(self) -> list[Vertex]:
         return under_answer(self.job) if self.is_answer else under_effect(self.job)
 
@@ -82,142 +81,180 @@ class _Anchor:
     def own_places(self) -> list[str]:
         return [place_of(self.job)] if self.is_hidden else [visit.work.place for visit in self.visits]
 
-    @property
-    def is_edited(self) -> bool:
-        return any(visit.edited or visit.unreadable for visit in self.visits)
-
 
 def judge(survey: Survey, root: Frame, redo: Collection[str]) -> Verdict:
-    verdict = Verdict()
-    anchors = list(_met(survey, redo, verdict))
-    hidden, stranded = _unmet(survey, root, redo)
-    anchors += hidden
-    verdict.redone = [record for record in stranded if canonical(record.step) in redo]
-    stranded = [record for record in stranded if canonical(record.step) not in redo]
-    if any(job.node.step.barrier and _may_start_work(job, survey) for job in root.walk()):
-        verdict.moved = {record.step for record in stranded}
-    verdict.exposed = [Exposure(record) for record in stranded]
-
-    edited = {job for job, visits in survey.visits.items() if any(v.edited or v.unreadable for v in visits)}
-    new = {job for job, visits in survey.visits.items() if any(visit.new for visit in visits)}
-    edited |= survey.retried | {a.job for a in anchors if a.is_redone and a.record.kind == UNSTORABLE}
-    if anchors and (edited or new or hidden):
-        _weigh(anchors, edited, new, survey, verdict, redo)
-    return verdict
+    return _Judge(survey, root, redo).verdict
 
 
-def _met(survey: Survey, redo: Collection[str], verdict: Verdict) -> Iterator[_Anchor]:
-    for job, visits in survey.visits.items():
-        for number, visit in enumerate(visits, 1):
-            record = visit.record
-            if not record or not (visit.is_effect or (record.kind == "answer" and record.standing == Standing.HOLDS)):
-                continue
-            is_redone = visit.is_effect and is_let_go(record, visit.stamp.version, job, redo)
-            if visit.is_effect and not is_redone:
-                if record.kind == UNSTORABLE:
-                    verdict.unstorable.add(record.step)
-                elif visit.unreadable:
-                    verdict.hopeless = EditError("unreadable", [record.step], cause=visit.unreadable)
-            yield _Anchor(job, record, visits[:number], is_redone)
+class _Judge:
+    def __init__(self, survey: Survey, root: Frame, redo: Collection[str]) -> None:
+        self._survey, self._root, self._redo = survey, root, redo
+        self.verdict = verdict = Verdict()
+        self._marks: dict[str, Record] = {}
+        anchors = [*self._met_anchors(), *self._unmet_anchors()]
+        self._edited = {job for job, visits in survey.visits.items() if any(visit.is_stale for visit in visits)}
+        self._edited |= survey.retried | {anchor.job for anchor in anchors if anchor.is_lost}
+        self._new = {job for job, visits in survey.visits.items() if any(visit.new for visit in visits)}
+        if anchors and (self._edited or self._new or any(anchor.is_hidden for anchor in anchors)):
+            self._weigh(anchors)
+        # Once the call has replaced what these were built on, no later survey could tell that they were ever at risk.
+        at_risk = [*verdict.redone, *(exposure.record for exposure in verdict.exposed if not exposure.only_if_moved)]
+        for record in at_risk:
+            if record.standing == Standing.HOLDS:
+                self._marks.setdefault(record.place, record._replace(standing=Standing.ADRIFT))
+        verdict.marked = list(self._marks.values())
 
+    # Finding the anchors.
 
-def is_let_go(record: Record, version: str, job: Job, redo: Collection[str]) -> bool:
-    """Whether the user has allowed a finished effect to be done again."""
-    return version != record.version or record.standing == Standing.RELEASED or redo_names(job, record.step, redo)
+    def _met_anchors(self) -> Iterator[_Anchor]:
+        for job, visits in self._survey.visits.items():
+            for number, visit in enumerate(visits, 1):
+                if (record := visit.record) is None:
+                    continue
+                if visit.is_effect:
+                    is_redone = is_let_go(record, visit.stamp.version, job, self._redo)
+                    if record.kind == UNSTORABLE and not is_redone:
+                        self.verdict.unstorable.add(record.step)
+                    elif visit.unreadable and not is_redone:
+                        self.verdict.hopeless = EditError("unreadable", [record.step], cause=visit.unreadable)
+                    yield _Anchor(job, record, visits[:number], is_redone)
+                elif record.kind == "answer" and record.standing == Standing.HOLDS:
+                    yield _Anchor(job, record, visits[:number], is_redone=False)
 
+    def _unmet_anchors(self) -> Iterator[_Anchor]:
+        """Those inside a job that the survey could not see to its end. An effect in no such job is stranded."""
+        survey = self._survey
+        replayed = {visit.record.place for visits in survey.visits.values() for visit in visits if visit.record}
+        unmet = [record for record in survey.records.anchors() if replayed.isdisjoint(_own_and_around(record))]
+        if not unmet:
+            return
+        jobs = {place_of(job): job for job in self._root.walk() if not job.node.step.exports}
+        stranded = []
+        for record in unmet:
+            job = next((jobs[place] for place in _own_and_around(record) if place in jobs), None)
+            if job is None or (job.frames and job.status == "completed"):
+                stranded += [record] if record.effect else []
+            elif job.status != "skipped":
+                is_redone = bool(record.effect) and redo_names(job, record.step, self._redo)
+                yield _Anchor(job, record, self._visits_within(job), is_redone, is_hidden=True)
+        yield from self._settle_stranded(stranded, list(jobs.values()))
 
-def _unmet(survey: Survey, root: Frame, redo: Collection[str]) -> tuple[list[_Anchor], list[Record]]:
-    """The anchors that the survey did not meet: those inside a job that it knows of, and the effects in none."""
-    replayed = {v.record.place for visits in survey.visits.values() for v in visits if v.record}
-    unmet = [r for r in survey.records.anchors() if replayed.isdisjoint([r.place, *places_around(r.place)])]
-    if not unmet:
-        return [], []
-    jobs = {place_of(job): job for job in root.walk() if not job.node.step.exports}
-    blocks = (job.node.step for job in root.jobs if job.status == "skipped")
-    # Outside the call's targets, or now marked pure.
-    harmless = {node.name for step in blocks for arm in step.arms for node in arm.walk()}
-    harmless |= {job.node.name for job in jobs.values()} - {j.node.name for j in jobs.values() if j.node.step.barrier}
-    hidden, stranded = [], []
-    for record in unmet:
-        job = next((jobs[place] for place in (record.place, *places_around(record.place)) if place in jobs), None)
-        if job and not (job.frames and job.status == "completed"):
-            if job.status != "skipped":
-                is_redone = bool(record.effect) and redo_names(job, record.step, redo)
-                hidden.append(_Anchor(job, record, survey.visits.get(job, []), is_redone, is_hidden=True))
-        elif record.effect and record.step not in harmless:
-            stranded.append(record)
-    return hidden, stranded
+    def _visits_within(self, job: Job) -> list[Visit]:
+        inner = (inner for frame in job.frames for inner in frame.walk())
+        return [visit for one in (job, *inner) for visit in self._survey.visits.get(one, ())]
 
+    def _settle_stranded(self, stranded: list[Record], jobs: list[Job]) -> Iterator[_Anchor]:
+        """Their steps were moved, renamed or removed. Where `redo` lets one run again, that job is an anchor."""
+        verdict = self.verdict
+        starting: dict[str, list[Job]] = {}  # the jobs that may start an effect, by each name and definition in them
+        for job in filter(self._may_start_work, self._root.walk()):
+            definitions = (visit.stamp.definition for visit in self._survey.visits.get(job, ()))
+            for sign in {*_names_in(job), *definitions} if job.node.step.barrier else ():
+                starting.setdefault(sign, []).append(job)
+        harmless = self._harmless_names(jobs)
+        callers = set()
+        for record in stranded:
+            if canonical(record.step) in self._redo:
+                verdict.redone.append(record)
+                for job in (*starting.pop(record.step, ()), *starting.pop(record.definition, ())):
+                    yield _Anchor(job, record, self._visits_within(job), is_redone=True, is_hidden=True)
+            else:
+                verdict.exposed.append(Exposure(record))
+                callers.add(next(places_around(record.place), ""))
+                # An earlier call has gone on without one that is adrift, so only work like it is a reason to stop.
+                has_successor = record.step in starting or record.definition in starting
+                may_return = has_successor if record.standing == Standing.ADRIFT else bool(starting)
+                if may_return and record.step not in harmless:
+                    verdict.moved.add(record.step)
+        turns = (record for record in self._survey.records.by_place.values() if record.kind == "turn")
+        verdict.replies = [
+            Exposure(r) for r in turns if EARLIER not in r.place and r.place.rpartition("/")[0] in callers
+        ]
 
-def _may_start_work(job: Job, survey: Survey) -> bool:
-    if job.status == "skipped":
-        return False
-    return job.status != "completed" or any(visit.new or visit.edited for visit in survey.visits.get(job, ()))
+    def _may_start_work(self, job: Job) -> bool:
+        if job.status == "completed":
+            return any(visit.new or visit.edited for visit in self._survey.visits.get(job, ()))
+        return job.status != "skipped"
 
+    def _harmless_names(self, jobs: list[Job]) -> set[str]:
+        """The steps and tools that are outside the call's targets, or are now marked pure."""
+        skipped = {name for job in self._root.jobs if job.status == "skipped" for name in _names_in(job)}
+        one_of_each = {job.node: job for job in jobs}.values()
+        pure = {name for job in one_of_each if not job.node.step.barrier for name in _names_in(job)}
+        return skipped | pure - {name for job in one_of_each if job.node.step.barrier for name in _names_in(job)}
 
-def _weigh(
-    anchors: list[_Anchor], edited: set[Job], new: set[Job], survey: Survey, verdict: Verdict, redo: Collection[str]
-) -> None:
-    graph = Foundations(vertex for anchor in anchors for vertex in anchor.footing)
-    shaken = graph.resting_on(edited | new)
+    # Weighing the edits against them.
 
-    def is_reached(anchor: _Anchor) -> bool:
-        is_lost = anchor.is_redone and anchor.record.kind == UNSTORABLE
-        return is_lost or anchor.is_edited or not shaken.isdisjoint(anchor.footing)
+    def _weigh(self, anchors: list[_Anchor]) -> None:
+        verdict = self.verdict
+        self._graph = Foundations(vertex for anchor in anchors for vertex in anchor.footing)
+        shaken = self._graph.resting_on(self._edited | self._new)
 
-    def below(some: list[_Anchor]) -> set[Job]:
-        return graph.jobs_below(vertex for anchor in some for vertex in anchor.footing)
+        def is_reached(anchor: _Anchor) -> bool:
+            is_edited = anchor.is_lost or any(visit.is_stale for visit in anchor.visits)
+            return is_edited or not shaken.isdisjoint(anchor.footing)
 
-    redone = [anchor for anchor in anchors if anchor.is_redone and (anchor.is_hidden or is_reached(anchor))]
-    free = below(redone)
-    lapsed = _lapse(redone, free, survey, verdict)
-    standing = [anchor for anchor in anchors if not anchor.is_redone and anchor.record.place not in lapsed]
-    verdict.redone += [anchor.record for anchor in redone]
+        redone = [anchor for anchor in anchors if anchor.is_redone and (anchor.is_hidden or is_reached(anchor))]
+        verdict.redone += [anchor.record for anchor in redone]
+        self._lapse_answers_before(redone)
+        standing = [anchor for anchor in anchors if not anchor.is_redone and anchor.record.place not in self._marks]
 
-    reached = [anchor for anchor in standing if is_reached(anchor)]
-    effects = [anchor for anchor in reached if not anchor.is_answer]
-    verdict.reached = {anchor.record.step for anchor in effects}
-    verdict.edited = {job.node.name for job in below(effects) & (edited | new)}
-    verdict.edited |= {visit.work.name for anchor in effects for visit in anchor.visits if visit.edited}
+        effects = [anchor for anchor in standing if not anchor.is_answer and is_reached(anchor)]
+        verdict.reached = {anchor.record.step for anchor in effects}
+        verdict.edited = {job.node.name for job in self._below(effects) & (self._edited | self._new)}
+        verdict.edited |= {visit.work.name for anchor in effects for visit in anchor.visits if visit.is_stale}
 
-    # An anchor that no edit reaches needs no pin, unless it is hidden, so that the edits around it are unknown.
-    holding = [*reached, *(anchor for anchor in standing if anchor.is_hidden)]
-    named = {job for job in edited if redo_names(job, job.node.name, redo)}
-    freed_jobs = free | named | {anchor.job for anchor in redone}
+        named = {job for job in self._edited if redo_names(job, job.node.name, self._redo)}
+        freed = self._below(redone) | named | {anchor.job for anchor in redone}
+        # An anchor that no edit reaches needs no pin, unless it is hidden, so that the edits around it are unknown.
+        holding = [anchor for anchor in standing if anchor.is_hidden or is_reached(anchor)]
+        verdict.pinned = self._pinned_by(holding, freed)
+        verdict.pinned_by_effects = self._pinned_by([anchor for anchor in holding if not anchor.is_answer], freed)
+        verdict.exposed += self._exposures([anchor for anchor in standing if not anchor.is_answer], freed)
 
-    def pinned_by(some: list[_Anchor]) -> set[str]:
-        jobs = (below(some) - freed_jobs) & survey.visits.keys()
-        own = (place for anchor in some if anchor.job not in freed_jobs for place in anchor.own_places)
+    def _below(self, anchors: Iterable[_Anchor]) -> set[Job]:
+        return self._graph.jobs_below(vertex for anchor in anchors for vertex in anchor.footing)
+
+    def _lapse_answers_before(self, redone: list[_Anchor]) -> None:
+        """One yes is good for one effect, so the answers before an effect that is redone must be given again."""
+        redone = [anchor for anchor in redone if anchor.record.standing != Standing.RELEASED]
+        if not redone:
+            return
+        gates = {place_of(job) for job in self._below(redone) if job.node.step.kind == "approval"}
+        gates |= {place_of(anchor.job) if anchor.is_hidden else anchor.record.place for anchor in redone}
+        answers = (record for record in self._survey.records.anchors() if record.kind == "answer")
+        if lapsed := [record for record in answers if not gates.isdisjoint(_own_and_around(record))]:
+            self._marks |= {record.place: record._replace(standing=Standing.LAPSED) for record in lapsed}
+            # The call that brings the new answers does not name the effects again, so their records must remember it.
+            self._marks |= {a.record.place: a.record._replace(standing=Standing.RELEASED) for a in redone}
+
+    def _pinned_by(self, anchors: list[_Anchor], freed: set[Job]) -> set[str]:
+        jobs = (self._below(anchors) - freed) & self._survey.visits.keys()
+        own = (place for anchor in anchors if anchor.job not in freed for place in anchor.own_places)
         return {*own, *(place_of(job) + suffix for job in jobs for suffix in ("", FAILED))}
 
-    verdict.pinned = pinned_by(holding)
-    verdict.pinned_by_effects = pinned_by([anchor for anchor in holding if not anchor.is_answer])
+    def _exposures(self, effects: list[_Anchor], freed: set[Job]) -> Iterator[Exposure]:
+        """Those of the effects that pins cannot hold in their places."""
+        unreadable = {job for job in self._edited if any(visit.unreadable for visit in self._survey.visits[job])}
+        changing = self._graph.resting_on(self._new | unreadable | (self._edited & freed))
+        for anchor in effects:
+            job, record = anchor.job, anchor.record
+            if opening_of(job) in changing:  # its item may get another value
+                yield Exposure(record)
+            elif job in freed or any(visit.unreadable for visit in anchor.visits):  # a model may word the call anew
+                yield Exposure(record, place_of(job))
+            elif anchor.is_hidden:
+                # A model's turns are pinned, but a function that has not finished starts again as it is now.
+                restarts = any(visit.edited and not visit.record for visit in anchor.visits)
+                is_same = not restarts and record.standing == Standing.HOLDS and changing.isdisjoint(anchor.footing)
+                yield Exposure(record, place_of(job), only_if_moved=is_same)
 
-    unreadable = {job for job in edited if any(visit.unreadable for visit in survey.visits[job])}
-    changing = graph.resting_on(new | unreadable | (edited & freed_jobs))
-    for anchor in (anchor for anchor in standing if not anchor.is_answer):
-        if opening_of(anchor.job) in changing:
-            verdict.exposed.append(Exposure(anchor.record))
-        elif anchor.job in freed_jobs or anchor.job in unreadable:  # a model that is asked again may word a call anew
-            verdict.exposed.append(Exposure(anchor.record, place_of(anchor.job)))
-        elif anchor.is_hidden:
-            # A model's turns are pinned, but a function that has not finished starts again as it is now.
-            restarts = any(visit.edited and not visit.record for visit in anchor.visits)
-            is_same = not restarts and changing.isdisjoint(anchor.footing)
-            verdict.exposed.append(Exposure(anchor.record, place_of(anchor.job), only_if_moved=is_same))
+
+def _own_and_around(record: Record) -> list[str]:
+    return [record.place, *places_around(record.place)]
 
 
-def _lapse(redone: list[_Anchor], before: set[Job], survey: Survey, verdict: Verdict) -> set[str]:
-    """One yes is good for one effect, so the answers before an effect that is redone must be given again."""
-    redone = [anchor for anchor in redone if anchor.record.standing != Standing.RELEASED]
-    if not redone:
-        return set()
-    gates = {place_of(job) for job in before if job.node.step.kind == "approval"}
-    gates |= {place_of(anchor.job) if anchor.is_hidden else anchor.record.place for anchor in redone}
-    answers = (record for record in survey.records.anchors() if record.kind == "answer")
-    lapsed = [record for record in answers if not gates.isdisjoint([record.place, *places_around(record.place)])]
-    if lapsed:
-        # The call that brings the new answers does not name the effects again, so their records must remember it.
-        verdict.marked += [record._replace(standing=Standing.LAPSED) for record in lapsed]
-        verdict.marked += [anchor.record._replace(standing=Standing.RELEASED) for anchor in redone]
-    return {record.place for record in lapsed}
+def _names_in(job: Job) -> list[str]:
+    """Its own name, and those of the tools and steps inside it."""
+    step = job.node.step
+    return [job.node.name, *step.tool_names, *(name for body in step.bodies for name in body.names())]

@@ -1,51 +1,56 @@
-"""The last guard against a repeated effect: finished effects that an edit may have moved to another place."""
+"""The last guard against a repeated effect, for what a survey cannot foresee.
 
-from collections.abc import Iterable
-from typing import Any
+An edit or a `redo` can give an effect another place: its step is renamed, its item has a new value, or a model words the
+call anew. It would then look like new work. So before any effect starts, it is compared with the finished effects that
+may have been left behind in that way.
+"""
 
-from flowgraph.durable.edits import Exposure
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from flowgraph.durable.places import places_around
 from flowgraph.durable.records import Stamp
 from flowgraph.durable.work import Work
 from flowgraph.store.rows import Record
 
 
-class Exposures:
-    """New work is taken for one of them if it has the same name or the same code. `met` are found at their own places."""
+class Exposure(NamedTuple):
+    """A finished effect that the call might meet again at another place."""
 
-    def __init__(self, exposures: Iterable[Exposure]) -> None:
-        self._alike: dict[str, dict[str, Exposure]] = {}  # by name and by definition, and then by place
-        self._equal: dict[str, list[Exposure]] = {}  # by what it was given
+    record: Record
+    under: str = ""  # where that could happen
+    only_if_moved: bool = False  # nothing is known to have changed, so only other blocks around it would be a sign
+
+
+class Exposures:
+    def __init__(self, exposures: Iterable[Exposure], met: set[str]) -> None:
+        """`met` grows with the places of the records that the call uses, which are then no longer in question."""
+        self._met = met
+        self._filed: dict[tuple[str, str, str], dict[str, Exposure]] = {}
         for exposure in exposures:
             record = exposure.record
             for sign in (record.step, record.definition):
-                self._alike.setdefault(sign, {})[record.place] = exposure
-            self._equal.setdefault(record.given, []).append(exposure)
+                for given in ("", record.given):
+                    self._filed.setdefault((exposure.under, sign, given), {})[record.place] = exposure
 
     def __bool__(self) -> bool:
-        return bool(self._alike)
+        return bool(self._filed)
 
-    def may_be(self, work: Work[Any], stamp: Stamp, met: set[str]) -> bool:
-        for sign in (work.name, stamp.definition):
-            alike = self._alike.get(sign, {})
-            while alike and (first := next(iter(alike))) in met:
-                del alike[first]
-            if any(_fits(exposure, work, stamp, met) for exposure in alike.values()):
-                return True
-        return False
+    def alike(self, work: Work[Any], stamp: Stamp) -> Record | None:
+        """One with the same name or the same code as the work."""
+        return next(self._matches(work, stamp, ""), None)
 
-    def take_equal(self, work: Work[Any], stamp: Stamp, met: set[str]) -> Record | None:
-        for exposure in self._equal.get(stamp.given, ()):
-            record = exposure.record
-            if (record.step == work.name or record.definition == stamp.definition) and _fits(
-                exposure, work, stamp, met
-            ):
-                met.add(record.place)
-                return record
-        return None
+    def equal(self, work: Work[Any], stamp: Stamp) -> Record | None:
+        """One that is alike, and was also given the same values."""
+        return next(self._matches(work, stamp, stamp.given), None)
 
-
-def _fits(exposure: Exposure, work: Work[Any], stamp: Stamp, met: set[str]) -> bool:
-    record = exposure.record
-    if record.place in met or not work.place.startswith(exposure.under + "/"):
-        return False
-    return not exposure.only_if_moved or record.nesting != stamp.nesting
+    def _matches(self, work: Work[Any], stamp: Stamp, given: str) -> Iterator[Record]:
+        for under in (*places_around(work.place), ""):
+            for sign in (work.name, stamp.definition):
+                filed = self._filed.get((under, sign, given), {})
+                while filed and (first := next(iter(filed))) in self._met:
+                    del filed[first]  # so that a wide fan-out does not read past them again for each item
+                for record, _, only_if_moved in filed.values():
+                    is_open = record.place not in self._met and record.version == stamp.version
+                    if is_open and not (only_if_moved and record.nesting == stamp.nesting):
+                        yield record

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from flowgraph.common.errors import StepError, StoreError
 from flowgraph.durable import left_behind
-from flowgraph.durable.edits import Verdict, is_let_go
+from flowgraph.durable.edits import Verdict
 from flowgraph.durable.event_log import EventLog
 from flowgraph.durable.exposures import Exposures
 from flowgraph.durable.places import place_of, places_around
@@ -27,6 +27,7 @@ from flowgraph.durable.records import (
     failure_at,
     is_caught,
     is_effect,
+    is_let_go,
     redo_names,
 )
 from flowgraph.durable.refusals import EditError
@@ -63,7 +64,8 @@ class Journal(ReadsRecords, FailureKeeper):
         self._keeps = keeps
         self._redo = set(map(canonical, run.options.redo or ()))
         self._spent_before = spent
-        self._exposures = Exposures(verdict.exposed)
+        self._exposures = Exposures(verdict.exposed, self.met)
+        self._replies = Exposures(verdict.replies, self.met)
         self._first: dict[Job, tuple[Work[Any], Stamp]] = {}
         self._begun: set[str] = set()
 
@@ -82,14 +84,15 @@ class Journal(ReadsRecords, FailureKeeper):
         if work.job not in self._first:
             self._enter(work, stamp)
         found = records.find(work, stamp)
-        if record := self._standing(found, work, stamp) if found else self._moved_here(work, stamp):
+        record = found and self._standing(found, work, stamp)
+        if record := record or (self._moved_here(work, stamp) if self._exposures else None):
             try:
                 return self._replay(record, work)
             except Unreadable as error:
                 if is_effect(record, work) and not redo_names(work.job, work.name, self._redo):
                     raise self._refuse(EditError("unreadable", [work.name], cause=str(error))) from error
-        if found:
-            work.generation = found.generation + (is_effect(found, work) or found.standing == Standing.LAPSED)
+        if records.by_place:
+            work.generation = records.generation_for(work, found)
         if work.effect:
             work.on_left_behind = partial(self._leave_behind, work, stamp)
         if not work.is_free:
@@ -126,15 +129,17 @@ class Journal(ReadsRecords, FailureKeeper):
             return self._taken_back(record, stamp)
         if not self._keeps:
             raise self._refuse(EditError("reached", [work.name], [work.name]))
+        return self._keep(record, work)
+
+    def _keep(self, record: Record, work: Work[Any]) -> Record:
         self.kept[work.name] = None
-        return record
+        return record if record.standing == Standing.HOLDS else self._put(record._replace(standing=Standing.HOLDS))
 
     def _with_other_constants(self, record: Record, work: Work[Any]) -> Record | None:
         """A counter or a time of start would change in every process, so for an effect this alone stops nothing."""
         if record.standing == Standing.RELEASED or redo_names(work.job, work.name, self._redo):
             return None
-        self.kept[work.name] = None
-        return record
+        return self._keep(record, work)
 
     def _is_pinned(self, place: str) -> bool:
         pinned = self._verdict.pinned if self._keeps else self._verdict.pinned_by_effects
@@ -149,17 +154,21 @@ class Journal(ReadsRecords, FailureKeeper):
         return None
 
     def _moved_here(self, work: Work[Any], stamp: Stamp) -> Record | None:
-        """An effect with no record at its place may have one at the place that it had before an edit."""
-        if not (work.effect and self._exposures) or redo_names(work.job, work.name, self._redo):
+        """Work that is about to be done may have a record at the place that it had before an edit."""
+        if redo_names(work.job, work.name, self._redo):
             return None
-        if not self._exposures.may_be(work, stamp, self.met):
+        if work.effect and self._exposures.alike(work, stamp):
+            record = self._exposures.equal(work, stamp)
+            if not (record and self._keeps):
+                raise self._refuse(EditError("moved" if record else "unmatched", [work.name]))
+        # A renamed agent takes its replies along, or else it would word its tool calls anew.
+        elif not (work.kind == "turn" and self._keeps and (record := self._replies.equal(work, stamp))):
             return None
-        record = self._exposures.take_equal(work, stamp, self.met) if self._keeps else None
-        if record is None:
-            raise self._refuse(EditError("moved", [work.name]))
         self.kept[work.name] = None
+        self.met.add(record.place)
         self.records.unwritten.append(DropRecord(self.records.run, record.place))
-        return self._put(record._replace(place=work.place, step=work.name, nesting=stamp.nesting))
+        here = record._replace(place=work.place, step=work.name, nesting=stamp.nesting, serial=work.serial)
+        return self._put(here._replace(standing=Standing.HOLDS))
 
     def _refuse(self, error: EditError) -> EditError:
         self.halt = error
@@ -323,8 +332,11 @@ class Journal(ReadsRecords, FailureKeeper):
             self.run.fail(Failure("store", None, str(self.halt), exception=self.halt))
 
     def retirements(self, *, completed: bool) -> list[Change]:
-        """An effect that the call has left behind it with the user's consent need not stop the next call."""
-        gone = [*self._verdict.redone, *(exposure.record for exposure in self._verdict.exposed if completed)]
-        now = (self.records.by_place.get(record.place) for record in gone if record.place not in self.met)
-        holding = (record for record in now if record and record.standing == Standing.HOLDS)
-        return [PutRecord(self.records.run, record._replace(standing=Standing.RETIRED)) for record in holding]
+        """An effect that was to be redone, and whose place the run has passed by, need not stop a later call."""
+        redone = {record.place for record in self._verdict.redone}
+        return [
+            PutRecord(self.records.run, record._replace(standing=Standing.RETIRED))
+            for place, record in self.records.by_place.items()
+            if record.standing and place not in self.met
+            if (completed if record.standing == Standing.RELEASED else place in redone)
+        ]

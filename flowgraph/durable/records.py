@@ -7,11 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from flowgraph.durable.places import place_of, places_around
 from flowgraph.durable.work import Keeper, Work
 from flowgraph.runtime.outcome import Failure
+from flowgraph.runtime.run import Run
 from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.store.rows import Change, Effect, Record, Standing
 from flowgraph.store.texts import Unpacker
@@ -41,10 +43,7 @@ class Stamp(NamedTuple):
     @classmethod
     def of(cls, work: Work[Any], digests: Digests) -> Stamp:
         job = work.job
-        # The text of a flow that code runs is in no definition, so it counts as what lies around the step.
-        run = job.run
-        is_run_by_code = run.outer and not (run.is_step or run.options.store)
-        around = digest(run.flow).hex() + job.node.nesting if is_run_by_code else job.node.nesting
+        around = _texts_around(job.run) + job.node.nesting if job.run.outer else job.node.nesting
         return cls(work.definition(), work.given(digests), work.version, work.constants(), around)
 
     def record(self, work: Work[Any], place: str, kind: str, value: str, effect: int = Effect.NONE) -> Record:
@@ -58,6 +57,12 @@ class Stamp(NamedTuple):
         if (self.definition, self.given, self.version) != (record.definition, record.given, record.version):
             return True
         return self.nesting != record.nesting if as_effect else self.constants != record.constants
+
+
+def _texts_around(run: Run) -> str:
+    """The text of a flow that code runs is in no definition, so it counts as a part of what lies around a step."""
+    inner = list(takewhile(lambda one: one.outer and not one.options.store, run.outward()))
+    return "" if all(one.is_step for one in inner) else digest(*(one.flow for one in inner)).hex()
 
 
 def is_effect(record: Record, work: Work[Any]) -> bool:
@@ -79,6 +84,11 @@ def redo_names(job: Job, name: str, redo: Collection[str]) -> bool:
             return True
         owner = owner.frame.owner
     return False
+
+
+def is_let_go(record: Record, version: str, job: Job, redo: Collection[str]) -> bool:
+    """Whether the user has allowed a finished effect to be done again."""
+    return version != record.version or record.standing == Standing.RELEASED or redo_names(job, record.step, redo)
 
 
 class Format1(ABC):
@@ -141,7 +151,7 @@ class Records:
     def anchors(self) -> Iterator[Record]:
         """The finished effects and the answers, which an edit may not sweep away."""
         for record in self.by_place.values():
-            if (record.effect or record.kind == "answer") and record.standing == Standing.HOLDS:
+            if (record.effect or record.kind == "answer") and record.standing in (Standing.HOLDS, Standing.ADRIFT):
                 yield record
 
     @cached_property
@@ -149,14 +159,20 @@ class Records:
         """The places under which an effect has finished."""
         return {around for record in self.by_place.values() if record.effect for around in places_around(record.place)}
 
+    def generation_for(self, work: Work[Any], found: Record | None) -> int:
+        """How often the work has had its effect, or has been answered, before. `found` is the record at its place."""
+        own = found.generation + bool(found.effect or found.standing == Standing.LAPSED) if found else 0
+        return max(own, self._times_called.get((work.key_place, work.serial), 0)) if work.kind == "tool" else own
+
     @cached_property
-    def serials(self) -> dict[str, dict[str, int]]:
-        """For each tool of each job, the `serial` of each call by its place."""
-        serials: dict[str, dict[str, int]] = {}
+    def _times_called(self) -> dict[tuple[str, int], int]:
+        """A tool call that is redone may be worded anew, and then the earlier call's record is at another place."""
+        times: dict[tuple[str, int], int] = {}
         for record in self.by_place.values():
-            if record.kind == "tool" and "!" not in record.place:
-                serials.setdefault(record.place.rpartition(":")[0], {})[record.place] = record.serial
-        return serials
+            if record.kind in ("tool", UNSTORABLE) and record.effect:
+                call = record.place.rpartition(":")[0], record.serial
+                times[call] = max(times.get(call, 0), record.generation + 1)
+        return times
 
     def json_of(self, record: Record) -> Any:
         return json.loads(self.texts.unpack(record.value))
@@ -170,9 +186,6 @@ class ReadsRecords(Keeper):
     def has_answer(self, about: Work[Any]) -> bool:
         format_1 = self.records.format_1
         return about.place + APPROVAL in self.records.by_place or bool(format_1 and format_1.has_answer(about))
-
-    def serials(self, key_place: str) -> dict[str, int]:
-        return self.records.serials.get(key_place, {})
 
     def old_key(self, work: Work[Any]) -> str | None:
         return self.records.format_1.context_key(work) if self.records.format_1 else None

@@ -6,7 +6,7 @@ from typing import Literal
 
 from flowgraph.common.errors import StoreError
 
-Trouble = Literal["reached", "moved", "unstorable", "unreadable", "format 1"]
+Trouble = Literal["reached", "moved", "unmatched", "unstorable", "unreadable", "format 1"]
 
 _MOST_NAMES = 8
 
@@ -42,6 +42,12 @@ class EditError(StoreError):
                 ways[redo] = "lets it run in its new place"
                 ways[keep] = "keeps it, where its name or code and its input are still the same"
                 ways[pure] = "marks a step or tool that changes nothing outside itself, so that it may run again"
+            case "unmatched":
+                what = (
+                    f"{effects} has already had its effect in this run, and after an edit or a redo it is about to run "
+                    "with another input. That may be the same effect again."
+                )
+                ways = {redo: "lets it run, unless you would rather take the edit back"}
             case "unstorable":
                 what = f"{effects} has already had its effect in this run, but its output could not be stored."
                 ways = {redo: "does it again", keep: "goes on with None as its output"}

@@ -39,6 +39,10 @@ class Visit:
     is_effect: bool = False  # it has finished, and had an effect
     unreadable: str = ""  # why its record cannot be read
 
+    @property
+    def is_stale(self) -> bool:
+        return self.edited or bool(self.unreadable)
+
 
 class Survey(ReadsRecords):
     def __init__(self, records: Records, retry_failed: bool) -> None:

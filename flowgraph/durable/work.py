@@ -37,7 +37,7 @@ class Work(ABC, Generic[T]):
     effect = False  # it changes something outside the run
     is_free = False  # it spends nothing of its own, so a survey just does it
     version = ""
-    serial = 0
+    serial = 0  # for a tool call, how many calls of that tool its job has made before
     generation = 0  # how often it has been redone, which the journal fills in
     # Set by the journal, to be called with the outcome of a sync function that outlives its step.
     on_left_behind: Callable[[Future[Any]], None] | None = None
@@ -112,10 +112,6 @@ class Keeper(ABC):
     @abstractmethod
     def has_answer(self, about: Work[Any]) -> bool:
         """Whether a person has answered a question about that work."""
-
-    @abstractmethod
-    def serials(self, key_place: str) -> dict[str, int]:
-        """By place, the `serial` of each record of one tool of one job."""
 
     @abstractmethod
     def old_key(self, work: Work[Any]) -> str | None:

@@ -22,7 +22,10 @@ class Standing(StrEnum):
     """What an earlier call decided about a record."""
 
     HOLDS = ""
-    RETIRED = "retired"  # an effect that the flow no longer reaches, which the user has accepted
+    ADRIFT = (
+        "adrift"  # an effect whose foundations a call was free to replace, so the run may never come to its place again
+    )
+    RETIRED = "retired"  # an effect that `redo` named, and that the run has since passed by
     RELEASED = "released"  # an effect that `redo` named, and that waits for its approvals to be given again
     LAPSED = "lapsed"  # an answer that must be given again
 
