@@ -57,6 +57,10 @@ class AgentStep(Prompted):
         return digest(settings, getattr(agent.model, "name", agent.model), agent.max_loops, self.schema, tools).hex()
 
     @property
+    def constants(self) -> Any:
+        return [tool.constants for tool in self.tools.values()]
+
+    @property
     def tool_names(self) -> Iterable[str]:
         return [name for tool in self.tools.values() for name in tool.names()]
 

@@ -192,6 +192,10 @@ class FlowTool(Tool):
     def definition(self) -> str:
         return digest(self.program.body.definition).hex()
 
+    @cached_property
+    def constants(self) -> str:
+        return digest([node.step.constants for node in self.program.body.nodes]).hex()
+
     def prepare(self, run: Run) -> None:
         prepare_steps((node.step for node in self.program.body.checks), run)
 

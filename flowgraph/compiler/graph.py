@@ -79,6 +79,11 @@ class Step:
         """JSON that changes when the step is edited."""
         return [self.kind, self.head, *(body.definition for body in self.bodies)]
 
+    @property
+    def constants(self) -> Any:
+        """JSON that changes with the immutable values that its functions and tools read."""
+        return [node.step.constants for body in self.bodies for node in body.nodes]
+
     def advice(self, node: Node) -> Iterable[str]:
         """Warnings of what compiles, but is likely to fail or to be wasted after calls are paid for."""
         return ()

@@ -11,11 +11,11 @@ from functools import cached_property
 from flowgraph.durable.exposures import Exposure
 from flowgraph.durable.foundations import Foundations, Vertex, opening_of, under_answer, under_effect
 from flowgraph.durable.places import place_of, places_around
-from flowgraph.durable.records import EARLIER, FAILED, UNSTORABLE, is_let_go, redo_names
+from flowgraph.durable.records import APPROVAL, EARLIER, FAILED, UNSTORABLE, is_let_go, redo_names
 from flowgraph.durable.refusals import EditError
 from flowgraph.durable.survey import Survey, Visit
 from flowgraph.runtime.scheduler import Frame, Job
-from flowgraph.store.rows import Record, Standing
+from flowgraph.store.rows import Effect, Record, Standing
 from flowgraph.syntax.names import canonical
 
 
@@ -118,11 +118,11 @@ class _Judge:
                     elif visit.unreadable and not is_redone:
                         self.verdict.hopeless = EditError("unreadable", [record.step], cause=visit.unreadable)
                     yield _Anchor(job, record, visits[:number], is_redone)
-                elif record.kind == "answer" and record.standing == Standing.HOLDS:
+                elif record.kind == "answer":
                     yield _Anchor(job, record, visits[:number], is_redone=False)
 
     def _unmet_anchors(self) -> Iterator[_Anchor]:
-        """Those inside a job that the survey could not see to its end. An effect in no such job is stranded."""
+        """Those inside a job that the survey could not see to its end, and those that are stranded."""
         survey = self._survey
         replayed = {visit.record.place for visits in survey.visits.values() for visit in visits if visit.record}
         unmet = [record for record in survey.records.anchors() if replayed.isdisjoint(_own_and_around(record))]
@@ -132,9 +132,9 @@ class _Judge:
         stranded = []
         for record in unmet:
             job = next((jobs[place] for place in _own_and_around(record) if place in jobs), None)
-            if job is None or (job.frames and job.status == "completed"):
-                stranded += [record] if record.effect else []
-            elif job.status != "skipped":
+            if record.effect and (job is None or job.frames):  # the survey went where it would have been
+                stranded.append(record)
+            if job and job.status != "skipped" and not (job.frames and job.status == "completed"):
                 is_redone = bool(record.effect) and redo_names(job, record.step, self._redo)
                 yield _Anchor(job, record, self._visits_within(job), is_redone, is_hidden=True)
         yield from self._settle_stranded(stranded, list(jobs.values()))
@@ -146,26 +146,26 @@ class _Judge:
     def _settle_stranded(self, stranded: list[Record], jobs: list[Job]) -> Iterator[_Anchor]:
         """Their steps were moved, renamed or removed. Where `redo` lets one run again, that job is an anchor."""
         verdict = self.verdict
-        starting: dict[str, list[Job]] = {}  # the jobs that may start an effect, by each name and definition in them
-        for job in filter(self._may_start_work, self._root.walk()):
-            definitions = (visit.stamp.definition for visit in self._survey.visits.get(job, ()))
-            for sign in {*_names_in(job), *definitions} if job.node.step.barrier else ():
-                starting.setdefault(sign, []).append(job)
-        harmless = self._harmless_names(jobs)
-        callers = set()
+        starting = list(filter(self._may_start_work, self._root.walk())) if stranded else []
+        may_have_effects = any(job.node.step.barrier for job in starting)
+        successors: dict[str, list[Job]] = {}  # by each name and definition in them
+        for job in starting:
+            for sign in {*_names_in(job), *(visit.stamp.definition for visit in self._survey.visits.get(job, ()))}:
+                successors.setdefault(sign, []).append(job)
+        harmless, callers = self._harmless_names(jobs), set()
         for record in stranded:
             if canonical(record.step) in self._redo:
                 verdict.redone.append(record)
-                for job in (*starting.pop(record.step, ()), *starting.pop(record.definition, ())):
+                for job in (*successors.pop(record.step, ()), *successors.pop(record.definition, ())):
                     yield _Anchor(job, record, self._visits_within(job), is_redone=True, is_hidden=True)
-            else:
-                verdict.exposed.append(Exposure(record))
-                callers.add(next(places_around(record.place), ""))
-                # An earlier call has gone on without one that is adrift, so only work like it is a reason to stop.
-                has_successor = record.step in starting or record.definition in starting
-                may_return = has_successor if record.standing == Standing.ADRIFT else bool(starting)
-                if may_return and record.step not in harmless:
-                    verdict.moved.add(record.step)
+                continue
+            verdict.exposed.append(Exposure(record))
+            callers.add(record.place.rpartition("/")[0])
+            # An earlier call has gone on without one that is adrift, so only work like it is a reason to stop.
+            has_successor = record.step in successors or record.definition in successors
+            may_return = has_successor or (may_have_effects and record.standing == Standing.HOLDS)
+            if may_return and (record.step not in harmless or record.effect == Effect.INSIDE):
+                verdict.moved.add(record.step)
         turns = (record for record in self._survey.records.by_place.values() if record.kind == "turn")
         verdict.replies = [
             Exposure(r) for r in turns if EARLIER not in r.place and r.place.rpartition("/")[0] in callers
@@ -222,7 +222,8 @@ class _Judge:
             return
         gates = {place_of(job) for job in self._below(redone) if job.node.step.kind == "approval"}
         gates |= {place_of(anchor.job) if anchor.is_hidden else anchor.record.place for anchor in redone}
-        answers = (record for record in self._survey.records.anchors() if record.kind == "answer")
+        records = self._survey.records
+        answers = (r for r in records.anchors() if r.kind == "answer" and not _awaits_its_call(r, records.by_place))
         if lapsed := [record for record in answers if not gates.isdisjoint(_own_and_around(record))]:
             self._marks |= {record.place: record._replace(standing=Standing.LAPSED) for record in lapsed}
             # The call that brings the new answers does not name the effects again, so their records must remember it.
@@ -252,6 +253,11 @@ class _Judge:
 
 def _own_and_around(record: Record) -> list[str]:
     return [record.place, *places_around(record.place)]
+
+
+def _awaits_its_call(answer: Record, by_place: Collection[str]) -> bool:
+    """Whether it is about a tool call that has not been made, so that no effect has used it."""
+    return bool(answer.definition) and answer.place.removesuffix(APPROVAL) not in by_place
 
 
 def _names_in(job: Job) -> list[str]:

@@ -1,8 +1,8 @@
 """The last guard against a repeated effect, for what a survey cannot foresee.
 
-An edit or a `redo` can give an effect another place: its step is renamed, its item has a new value, or a model words the
-call anew. It would then look like new work. So before any effect starts, it is compared with the finished effects that
-may have been left behind in that way.
+An edit or a `redo` can give an effect another place: its step is renamed, its item has a new value, or a model words
+the call anew. It would then look like new work. So before any effect starts, it is compared with the finished effects
+that may have been left behind in that way.
 """
 
 from collections.abc import Iterable, Iterator

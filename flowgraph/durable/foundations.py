@@ -1,4 +1,4 @@
-"""What a step was built on: the steps whose outputs it read, those that decided it would run, and the approvals before it.
+"""What a step was built on: the steps whose outputs it read, those that chose to run it, and the approvals before it.
 
 This is a graph over the jobs of a run. A vertex is a question, such as "what does this job's output rest on?", so that
 an answer that many jobs share is worked out once, and the whole stays linear in the run.

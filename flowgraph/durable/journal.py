@@ -1,4 +1,4 @@
-"""One call's use of a stored run's records. Each is committed before anything builds on it, and replayed in its place."""
+"""One call's use of a stored run's records. Each is committed before anything builds on it, and replayed later."""
 
 from __future__ import annotations
 
@@ -85,7 +85,11 @@ class Journal(ReadsRecords, FailureKeeper):
             self._enter(work, stamp)
         found = records.find(work, stamp)
         record = found and self._standing(found, work, stamp)
-        if record := record or (self._moved_here(work, stamp) if self._exposures else None):
+        if not record and self._exposures:
+            if work.kind == "tool":  # the reply's other calls find their records first, and are then out of question
+                await asyncio.sleep(0)
+            record = self._moved_here(work, stamp)
+        if record:
             try:
                 return self._replay(record, work)
             except Unreadable as error:
@@ -157,16 +161,18 @@ class Journal(ReadsRecords, FailureKeeper):
         """Work that is about to be done may have a record at the place that it had before an edit."""
         if redo_names(work.job, work.name, self._redo):
             return None
-        if work.effect and self._exposures.alike(work, stamp):
+        if work.effect and (alike := self._exposures.alike(work, stamp)):
             record = self._exposures.equal(work, stamp)
             if not (record and self._keeps):
-                raise self._refuse(EditError("moved" if record else "unmatched", [work.name]))
+                raise self._refuse(EditError("moved" if record else "unmatched", [(record or alike).step]))
         # A renamed agent takes its replies along, or else it would word its tool calls anew.
         elif not (work.kind == "turn" and self._keeps and (record := self._replies.equal(work, stamp))):
             return None
         self.kept[work.name] = None
-        self.met.add(record.place)
-        self.records.unwritten.append(DropRecord(self.records.run, record.place))
+        # What stays behind only tells that the place's key has been used.
+        self._put(record._replace(standing=Standing.LAPSED, effect=Effect.NONE, definition="", value="null"))
+        if record.effect:
+            self.records.around_effects.update(places_around(work.place))
         here = record._replace(place=work.place, step=work.name, nesting=stamp.nesting, serial=work.serial)
         return self._put(here._replace(standing=Standing.HOLDS))
 

@@ -169,7 +169,7 @@ class Records:
         """A tool call that is redone may be worded anew, and then the earlier call's record is at another place."""
         times: dict[tuple[str, int], int] = {}
         for record in self.by_place.values():
-            if record.kind in ("tool", UNSTORABLE) and record.effect:
+            if record.kind in ("tool", UNSTORABLE) and (record.effect or record.standing == Standing.LAPSED):
                 call = record.place.rpartition(":")[0], record.serial
                 times[call] = max(times.get(call, 0), record.generation + 1)
         return times

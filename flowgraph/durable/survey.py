@@ -67,11 +67,17 @@ class Survey(ReadsRecords):
     async def once(self, work: Work[T]) -> T:
         self.enter(work)
         stamp = Stamp.of(work, self.records.digests)
-        visit = Visit(work, stamp, record := self.records.find(work, stamp))
+        found = self.records.find(work, stamp)
+        record = None if found is None or found.standing == Standing.LAPSED else found
+        visit = Visit(work, stamp, record)
         self.visits[work.job].append(visit)
         try:
-            if record is None or record.standing == Standing.LAPSED:
-                return await self._without_record(work, visit)
+            if record is None:
+                if begun := self.records.by_place.get(work.place + BEGUN):
+                    visit.edited = stamp.differs_from(begun, as_effect=False)
+                # A question that was never put is new, though the survey can go on as if the answer were yes.
+                visit.new = work.kind == "answer" and found is None
+                return await work.assume()
             visit.is_effect = is_effect(record, work)
             visit.edited = stamp.differs_from(record, as_effect=visit.is_effect)
             return None if record.kind == UNSTORABLE else work.decode(self.records.texts.unpack(record.value))  # type: ignore[return-value]
@@ -81,10 +87,3 @@ class Survey(ReadsRecords):
             visit.unreadable = str(error)
         work.job.value = UNKNOWN
         raise Interrupt("completed")
-
-    async def _without_record(self, work: Work[T], visit: Visit) -> T:
-        if begun := self.records.by_place.get(work.place + BEGUN):
-            visit.edited = visit.stamp.differs_from(begun, as_effect=False)
-        # A question that was never put is new, though the survey can go on as if the answer were yes.
-        visit.new = work.kind == "answer" and visit.record is None
-        return await work.assume()

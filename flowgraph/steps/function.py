@@ -56,6 +56,10 @@ class FunctionStep(Runnable):
         user = self.user
         return [user.definition.code, user.version, user.marks.pure and user.definition.constants]
 
+    @property
+    def constants(self) -> Any:
+        return self.user.definition.constants
+
     def bind(self, scope: Scope) -> None:
         name = scope.node.name
         if self._positional:

@@ -27,7 +27,7 @@ class Standing(StrEnum):
     )
     RETIRED = "retired"  # an effect that `redo` named, and that the run has since passed by
     RELEASED = "released"  # an effect that `redo` named, and that waits for its approvals to be given again
-    LAPSED = "lapsed"  # an answer that must be given again
+    LAPSED = "lapsed"  # an answer that must be given again, or what is left of a record that has moved
 
 
 class Record(NamedTuple):

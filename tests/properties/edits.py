@@ -51,6 +51,7 @@ class Series:
         self._edited = "nothing"
         self._unedited_since = 0  # as a time in the ledger
         self._is_complete = False
+        self._to_redo: list[str] = []
 
     async def play(self) -> None:
         random = self._random
@@ -60,6 +61,8 @@ class Series:
             await self._get_through(self._options(), random.choice(_CUTS) if random.random() < 0.3 else None)
             if self._pending and random.random() < 0.5:
                 await self._get_through({"answers": self._answers(1)}, None)
+            if self._is_complete and self._to_redo and random.random() < 0.4:
+                await self._apply_what_was_kept()
         self._world.is_mended = True
         for _ in range(60):
             if await self._get_through({"answers": self._answers(1)}, None) in ("completed", "stopped"):
@@ -67,6 +70,13 @@ class Series:
                 self.tally.update({"series": 1, "effects redone": self._effects.redone})
                 return
         raise Broken("there is no way forward", "the run never ends")
+
+    async def _apply_what_was_kept(self) -> None:
+        """The command line's hint names `to_redo`, and says that the edits will then apply."""
+        self.tally["hints followed"] += 1
+        ending = await self._call({"redo": self._to_redo}, None)
+        if isinstance(ending, EditError) or (ending == "completed" and self._to_redo):
+            raise Broken("the hint for what was kept does not work", ending)
 
     def _edit(self) -> None:
         if len(self._outlines) > 1 and self._random.random() < 0.15:
@@ -77,7 +87,7 @@ class Series:
             self._outlines.append(outline := deepcopy(self._outlines[-1]))
             how, part = self._author.edit(outline)
             self.story.append(f"edit: {how} {part.name}")
-            effects = [entry.part for entry in self._world.ledger if entry.is_effect and entry.made]
+            effects = [entry.part for entry in self._world.ledger if entry.is_effect]
             is_free = how in ("code", "constant", "prompt", "items") and self._is_complete
             is_free = is_free and not any(may_be_built_on(effect, part, outline) for effect in effects)
             if how != "comment":
@@ -143,6 +153,7 @@ class Series:
         self._judge(call, entries, result, refusal)
         if error and not (refusal or was_cut or "The code is wrong" in str(error) or "outage" in str(error)):
             raise Broken("the call failed for no reason", error)
+        self._to_redo = result.to_redo if result else []
         self._pending = result.pending if result and not error else []
         return refusal or call.status
 
@@ -180,7 +191,7 @@ class Series:
         for entry in self._world.ledger[self._unedited_since :]:
             if (entry.identity, entry.turn) in done:
                 raise Broken("an unedited resume repeated work", entry)
-            if entry.made and not entry.in_doubt:
+            if entry.has_finished:
                 done.add((entry.identity, entry.turn))
 
     async def _run(self, flow: Flow, options: dict[str, Any], cut: str | None) -> tuple[Any, RunError | None, bool]:

@@ -57,7 +57,7 @@ class Effects:
             self._check_repeat(earlier, entry)
         if tried and tried.is_effect and entry.is_effect and tried.key != entry.key and _keeps_key(tried, entry):
             raise Broken("an unfinished effect got a new key", tried, entry)
-        if entry.made and not entry.in_doubt:
+        if entry.has_finished:
             self._finished[entry.identity] = entry
         else:
             self._unfinished[entry.identity] = entry
@@ -78,7 +78,7 @@ class Effects:
         fitting = (yes for yes in self._yeses if (yes.number, yes.shown) == (entry.part.number, entry.given))
         if not (yes := next((yes for yes in fitting if not yes.is_spent), None)):
             raise Broken("a tool ran without a yes of its own", entry)
-        yes.is_spent = bool(entry.made) and not entry.in_doubt
+        yes.is_spent = entry.has_finished
 
     def _was_named(self, earlier: Entry, entry: Entry) -> bool:
         """By this call, or by one that could not get to the effect because its approvals had to be given again."""

@@ -51,6 +51,11 @@ class Entry:
         return self.part.number, tuple(sorted(self.lane.items()))
 
     @property
+    def has_finished(self) -> bool:
+        """A tool that raises has finished too: it may have done half of its work, and the model is told."""
+        return bool(self.made or (self.raised and self.part.kind == "tool")) and not self.in_doubt
+
+    @property
     def is_effect(self) -> bool:
         return self.part.kind != "agent" and not self.part.pure
 
