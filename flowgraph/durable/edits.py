@@ -113,6 +113,7 @@ class _Judge:
                     continue
                 if visit.is_effect:
                     is_redone = is_let_go(record, visit.stamp.version, job, self._redo)
+                    visit.edited |= is_redone and visit.stamp.constants != record.constants  # or else only reported
                     if record.kind == UNSTORABLE and not is_redone:
                         self.verdict.unstorable.add(record.step)
                     elif visit.unreadable and not is_redone:

@@ -13,6 +13,7 @@ from flowgraph.durable import left_behind
 from flowgraph.durable.edits import Verdict
 from flowgraph.durable.event_log import EventLog
 from flowgraph.durable.exposures import Exposures
+from flowgraph.durable.foundations import effects_resting_on
 from flowgraph.durable.places import place_of, places_around
 from flowgraph.durable.records import (
     BEGUN,
@@ -67,12 +68,17 @@ class Journal(ReadsRecords, FailureKeeper):
         self._exposures = Exposures(verdict.exposed, self.met)
         self._replies = Exposures(verdict.replies, self.met)
         self._first: dict[Job, tuple[Work[Any], Stamp]] = {}
+        self._kept_jobs: set[Job] = set()
+        self._effects: list[Work[Any]] = []  # those met by a call that might keep something
         self._begun: set[str] = set()
 
     @property
     def to_redo(self) -> list[str]:
         """What `redo` would have to name for the edits that were kept to take effect."""
-        return sorted({*self.kept, *self._verdict.reached}) if self.kept else []
+        if not self.kept:
+            return []
+        built_on_kept = effects_resting_on(self._kept_jobs, self._effects)
+        return sorted({*self.kept, *self._verdict.reached, *(work.name for work in built_on_kept)})
 
     def require_deps(self) -> None:
         if self.lacks_deps:  # or else the failure that follows could be caught, and stored for good
@@ -84,6 +90,8 @@ class Journal(ReadsRecords, FailureKeeper):
         if work.job not in self._first:
             self._enter(work, stamp)
         found = records.find(work, stamp)
+        if records.by_place and (work.effect or (found and found.effect == Effect.INSIDE)):
+            self._effects.append(work)
         record = found and self._standing(found, work, stamp)
         if not record and self._exposures:
             if work.kind == "tool":  # the reply's other calls find their records first, and are then out of question
@@ -136,8 +144,12 @@ class Journal(ReadsRecords, FailureKeeper):
         return self._keep(record, work)
 
     def _keep(self, record: Record, work: Work[Any]) -> Record:
-        self.kept[work.name] = None
+        self._note_kept(work.job, work.name)
         return record if record.standing == Standing.HOLDS else self._put(record._replace(standing=Standing.HOLDS))
+
+    def _note_kept(self, job: Job, name: str) -> None:
+        self.kept[name] = None
+        self._kept_jobs.add(job)
 
     def _with_other_constants(self, record: Record, work: Work[Any]) -> Record | None:
         """A counter or a time of start would change in every process, so for an effect this alone stops nothing."""
@@ -168,7 +180,7 @@ class Journal(ReadsRecords, FailureKeeper):
         # A renamed agent takes its replies along, or else it would word its tool calls anew.
         elif not (work.kind == "turn" and self._keeps and (record := self._replies.equal(work, stamp))):
             return None
-        self.kept[work.name] = None
+        self._note_kept(work.job, work.name)
         # What stays behind only tells that the place's key has been used.
         self._put(record._replace(standing=Standing.LAPSED, effect=Effect.NONE, definition="", value="null"))
         if record.effect:
@@ -278,7 +290,7 @@ class Journal(ReadsRecords, FailureKeeper):
             self.records.unwritten.append(DropRecord(self.records.run, failure.place))
             return
         if is_stale:
-            self.kept[job.node.name] = None
+            self._note_kept(job, job.node.name)
         self.met.add(failure.place)
         job.replayed = True
         raise FailedInside(failure_at(job, self.records.json_of(failure)))

@@ -1,5 +1,6 @@
 """An example of each rule in docs/edits.md, through each interface. tests/properties/test_edits.py mixes them."""
 
+import json
 import shlex
 import threading
 from functools import partial
@@ -275,6 +276,16 @@ def test_a_constant_is_an_edit_to_a_pure_step_and_is_only_reported_for_an_effect
     assert flow(2).run(redo=["act"], **stored).output == [2, 2]
 
 
+def test_an_effect_that_is_redone_for_a_constant_needs_its_approval_again(stored):
+    def flow(limit):
+        return Flow("review -> act", {"review": Approval("review"), "act": lambda: limit})
+
+    flow(1).run(**stored)
+    flow(1).run(answers={"review": True}, **stored)
+    assert flow(2).run(redo=["act"], **stored).status == "paused"
+    assert flow(2).run(answers={"review": True}, **stored).output == 2
+
+
 def test_a_constant_counts_inside_an_agent_that_is_a_tool(stored):
     def flow(limit):
         def reply(request):
@@ -385,7 +396,9 @@ def test_patterns_keep_the_same_rules(shop, stored, pattern):
     with pytest.raises(RunError, match=r"redo=\['pay'\]"):
         edited.run("Refund it.", **stored)
     edited.resume("x", stored["store"], keep=True)
-    assert (shop.paid, len(shop.model.requests)) == ([1], asked + 1), "only the reply after the payment is asked for again"
+    assert (shop.paid, len(shop.model.requests)) == ([1], asked + 1), (
+        "only the reply after the payment is asked for again"
+    )
     edited.run("Refund it.", redo=["pay"], **stored)
     assert shop.paid == [1, 2]
 
@@ -461,24 +474,25 @@ def test_the_command_line_names_its_own_flags_and_its_hint_works_as_pasted(till,
     assert (command(*hint_in(said))[:2], paid()) == ((0, "paid 20"), ["10", "20"])
 
 
-def test_the_hint_works_where_only_an_answer_kept_the_edit_out(till, command):
-    command("run", till(flow="quote -> review"), "10", "--run-id", "x", "--no-ask")
-    till(rate=2, flow="quote -> review")
+def test_the_hint_also_names_an_effect_that_the_call_itself_built_on_what_it_kept(till, command):
+    command("run", till(flow="quote -> review -> pay"), "10", "--run-id", "x", "--no-ask")
+    till(rate=2, flow="quote -> review -> pay")
     _, out, said = command("resume", "x", "--approve", "review")
-    assert out == "10"
+    assert out == "paid 10"
     command(*hint_in(said), "--no-ask")
-    assert command("resume", "x", "--approve", "review")[:2] == (0, "20")
+    assert command("resume", "x", "--approve", "review")[:2] == (0, "paid 20")
 
 
 def test_a_batch_with_a_key_on_the_command_line(till, write, cli):
     def run(rows, *flags):
         tasks = write("orders.csv", f"id,amount\n{rows}")
-        return cli("run", "till.yaml", "--tasks", tasks, "--key", "id", "--run-id", "b", *flags)
+        return cli("run", "till.yaml", "--tasks", tasks, "--key", "id", "--run-id", "b", "-o", "out.jsonl", *flags)
 
     till()
     assert run("1,10").status == 0
     refused = run("1,15\n2,20")
     assert (refused.status != 0, "--redo pay" in refused.err, paid()) == (True, True, ["10"])
     kept = run("1,15\n2,20", "--keep")
-    assert [row["output"] for row in kept.rows] == ["paid 10", "paid 20"], kept.err
+    rows = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    assert {(row["task"]["id"], row["output"]) for row in rows} >= {("1", "paid 10"), ("2", "paid 20")}
     assert (cli(*hint_in(kept.err)).status, paid()) == (0, ["10", "20", "15"])

@@ -134,6 +134,7 @@ class Series:
         world, outline = self._world, self._outlines[-1]
         world.call, start = len(self._calls), len(world.ledger)
         self._calls.append(call := Call(outline, options, redo=set(map(number_in, options.get("redo", ())))))
+        call.follows_an_answer = any(earlier.options.get("answers") for earlier in self._calls)
         for request in self._pending:
             if options.get("answers", {}).get(request.id):
                 self._yeses.append(Yes(number_in(request.tool or request.step), tokens_in(request.input), start))

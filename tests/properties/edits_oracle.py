@@ -32,6 +32,7 @@ class Call:
     outline: list[Part]
     options: dict[str, Any]
     status: str = ""
+    follows_an_answer: bool = False
     redo: set[int] = field(default_factory=set)
 
 
@@ -84,10 +85,8 @@ class Effects:
         """By this call, or by one that could not get to the effect because its approvals had to be given again."""
         names = {part.number for part in (*entry.around, entry.part)}
         for call in self._calls[earlier.call + 1 : entry.call]:
-            asks = any(
-                part.kind == "approval" or (part.kind == "tool" and part.option) for part, _ in walk(call.outline)
-            )
-            if call.redo & names and asks and call.status not in ("completed", "refused"):
+            was_cut = call.status not in ("completed", "refused", "paused")
+            if call.redo & names and (call.status == "paused" or (was_cut and call.follows_an_answer)):
                 return True
         return bool(self._calls[entry.call].redo & names)
 
