@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from flowgraph.agents.model_calls import ModelCalls, ModelTurn
 from flowgraph.agents.output import Output, ReadOutput
-from flowgraph.agents.prompt import Prompt, note_prompt
+from flowgraph.agents.prompt import Prompt, note_prompt, showable
 from flowgraph.agents.settings import AgentSettings
 from flowgraph.agents.tool_calls import ToolCalls
 from flowgraph.agents.tools import Tool, ToolSource, by_wire_name
@@ -58,11 +58,11 @@ class Conversation:
         self._model_calls = ModelCalls(job, brief.model, agent.retries, agent.rate_limit)
         self.tool_calls = ToolCalls(job, brief.tools)
         self.said: list[str] = []
-        note_prompt(job, prompt, brief.model.name, brief.system)
+        note_prompt(job, shown := showable(job, prompt), brief.model.name, brief.system)
         images = images_of(job.run)
-        user: Message = {"role": "user", "content": prompt.content(images)}
+        user: Message = {"role": "user", "content": shown.content(images)}
         self._messages = [{"role": "system", "content": brief.system}, user] if brief.system.strip() else [user]
-        self._layout = prompt.layout(user["content"])
+        self._layout = shown.layout(user["content"])
         self._definition = ""
         self._last_turn: ModelTurn[Any] | None = None
         # The data that the next turn is given, by which a store tells an edit.

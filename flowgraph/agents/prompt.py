@@ -10,6 +10,7 @@ from typing import Any
 
 from flowgraph.agents.template import Template
 from flowgraph.common.errors import StepError
+from flowgraph.durable.work import refuse_unless_replayed
 from flowgraph.models.base import PromptLayout, PromptSection
 from flowgraph.runtime.scheduler import Job
 from flowgraph.steps.ancestry import Section
@@ -128,6 +129,16 @@ def _inside(kind: str, name: str, value: Any) -> list[Part]:
     if isinstance(value, Worded):
         return [value.words()]
     return shown(value, f"The output of '{name}'" if kind in ("output", "turn") else f"The {kind}")
+
+
+def showable(job: Job, prompt: Prompt) -> Prompt:
+    """Raises `StepError` if a value in the prompt has no faithful form, unless the job may yet be replayed."""
+    try:
+        _ = prompt.parts
+    except StepError as error:
+        refuse_unless_replayed(job, error)
+        return Prompt([])
+    return prompt
 
 
 class _SharedTexts(dict[str, str]):

@@ -14,6 +14,7 @@ from flowgraph import limits
 from flowgraph.common.errors import LimitError
 from flowgraph.compiler import lists
 from flowgraph.compiler.graph import Node
+from flowgraph.durable.work import refuse_unless_replayed
 from flowgraph.models.base import CHARACTERS_A_TOKEN
 from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.steps.ancestry import Holder, Section, items_behind
@@ -50,11 +51,12 @@ def check_repeats(job: Job, held: _Held, trimmed: Collection[Holder]) -> None:
             tally.shown.add(key)
     if repeated and tally.tokens > limits.repeated_tokens:
         context = json.dumps(list(_context(job, held, {*trimmed, *repeated})), ensure_ascii=False)
-        raise LimitError(
+        error = LimitError(
             f"Every item would send '{job.node.name}' the lists in {' and '.join(dict.fromkeys(repeated.values()))}, "
             f"which a function read to make the items. To leave them out, give the agent context={context}. "
             + limits.past("repeated_tokens", f"As it is, about {tally.tokens:,} tokens would be repeated")
         )
+        refuse_unless_replayed(job, error)
 
 
 def _as_written(holder: Holder) -> lists.Holder:

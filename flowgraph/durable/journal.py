@@ -32,7 +32,7 @@ from flowgraph.durable.records import (
     redo_names,
 )
 from flowgraph.durable.refusals import EditError
-from flowgraph.durable.work import Work, current_work, keeper_of
+from flowgraph.durable.work import PutOff, Work, current_work, keeper_of
 from flowgraph.runtime.outcome import FailedInside, Failure
 from flowgraph.runtime.run import Run
 from flowgraph.runtime.scheduler import FailureKeeper, Job
@@ -108,6 +108,8 @@ class Journal(ReadsRecords, FailureKeeper):
         if work.effect:
             work.on_left_behind = partial(self._leave_behind, work, stamp)
         if not work.is_free:
+            if records.format_1 and work.kind != "answer" and (put_off := work.job.find(PutOff)):
+                raise put_off.error
             self.has_worked = True
             self.events.before_work(self.commit_soon)
         current_work.set(work)

@@ -187,6 +187,10 @@ class ReadsRecords(Keeper):
         format_1 = self.records.format_1
         return about.place + APPROVAL in self.records.by_place or bool(format_1 and format_1.has_answer(about))
 
+    @property
+    def began_in_format_1(self) -> bool:
+        return self.records.format_1 is not None
+
     def old_key(self, work: Work[Any]) -> str | None:
         return self.records.format_1.context_key(work) if self.records.format_1 else None
 

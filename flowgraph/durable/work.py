@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from flowgraph.durable.places import place_of
 from flowgraph.runtime.run import Run
@@ -113,6 +113,10 @@ class Keeper(ABC):
     def has_answer(self, about: Work[Any]) -> bool:
         """Whether a person has answered a question about that work."""
 
+    @property
+    @abstractmethod
+    def began_in_format_1(self) -> bool: ...
+
     @abstractmethod
     def old_key(self, work: Work[Any]) -> str | None:
         """The `Context.key` that the work has if the run began in format 1."""
@@ -134,6 +138,19 @@ def once(work: Work[T]) -> Awaitable[T]:
     """What the work gives. In a stored run it is committed first, or comes from its record."""
     keeper: Keeper | None = work.job.run.attached.get(Keeper)
     return keeper.once(work) if keeper else work.perform()
+
+
+class PutOff(NamedTuple):
+    """Attached to a job that may be replayed, and must fail with `error` if it has anything to do."""
+
+    error: Exception
+
+
+def refuse_unless_replayed(job: Job, error: Exception) -> None:
+    """For a rule on prompts that flowgraph 0.1 did not have, and that must not stop its runs from being replayed."""
+    if not ((keeper := keeper_of(job.run)) and keeper.began_in_format_1):
+        raise error
+    job.attach(PutOff(error))
 
 
 def idempotency_key(work: Work[Any]) -> str:

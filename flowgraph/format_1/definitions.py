@@ -101,7 +101,7 @@ def _described_function(user: UserFunction) -> tuple[str, dict[str, Any]]:
     for name, parameter in user.signature.parameters.items():
         if name not in fixed and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             told: dict[str, Any] = {"description": about[name]} if about.get(name) else {}
-            annotation = Annotated[user.resolve(parameter.annotation), Field(alias=name, **told)]  # type: ignore[name-defined]
+            annotation: Any = Annotated[user.resolve(parameter.annotation), Field(alias=name, **told)]
             fields[f"p{len(fields)}"] = (annotation, ... if parameter.default is parameter.empty else parameter.default)
     model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
     parameters = model.model_json_schema(schema_generator=_WithoutTitles)

@@ -29,6 +29,7 @@ class Evidence:
     flow: str  # as 0.1 last ran it
     unedited: set[tuple[str, str]]  # the names and definitions of work that has a record under its own key
     in_finished_calls: set[str] = field(default_factory=set)  # steps that finished functions and tools may have run
+    in_ended_swarms: set[str] = field(default_factory=set)  # unedited members of swarms that are replayed whole
     has_edits: bool = False
 
     @property
@@ -96,9 +97,9 @@ class Weighing:
         for work, stamp in unfound:
             job = work.job
             step = traced.get(job)
-            if record := step and self._left.traced(work, step):
+            if step and (record := self._left.traced(work, step)):
                 yield work, stamp, record
-            elif record := step and is_caught(job.frame) and self._left.traced_failure(step):
+            elif step and is_caught(job.frame) and (record := self._left.traced_failure(step)):
                 yield *first[job], record
             elif uses[job.node.name] == calls[job] == 1 and (record := self._only_record(work)):
                 yield work, stamp, record
@@ -136,6 +137,7 @@ class Weighing:
             and (is_rewritten or (work.name, stamp.definition) not in evidence.unedited)
             and (work.job in self.well_founded or work.job.node.name not in evidence.in_finished_calls)
         }
+        suspects -= set() if is_rewritten else evidence.in_ended_swarms
         ahead = {name for job in self._open for name, acts in self._names_ahead(job) if acts}
         if any(isinstance(job.node.step, PlanBlock) and job.node.step.barrier for job in self._open) and suspects:
             ahead |= left.names("tool") - evidence.in_finished_calls  # a plan gives its steps names of its own
@@ -144,6 +146,7 @@ class Weighing:
         unedited = {
             work.job.node.name for work, stamp in self._met if (work.name, stamp.definition) in evidence.unedited
         }
+        unedited |= evidence.in_ended_swarms
         unmatched = names & ahead if suspects else (names & ahead) - unedited - evidence.in_finished_calls
         if is_rewritten and ahead:
             present = {name for node in self._root.body.nodes for name, _ in names_in(node.name, node.step)}

@@ -67,9 +67,9 @@ class Keys:
         """Every item of a fan-out may read the same large value."""
         if type(value) in SCALARS and not (type(value) is str and len(value) > _LONG_TEXT):
             return digest(value).hex()
-        known = self._digests[id(value)] = self._digests.pop(id(value), None) or (value, digest(value).hex())
+        known = self._digests[id(value)] = self._digests.get(id(value)) or (value, digest(value).hex())
         if len(self._digests) > _MOST_DIGESTS_KEPT:
-            self._digests.pop(next(iter(self._digests)), None)
+            self._digests.clear()
         return known[1]
 
     # Places.

@@ -46,7 +46,8 @@ def names_started_by(work: Work[Any]) -> Names:
     yield from _in_flow_tool(tool)
     user = work.user if isinstance(work, FunctionCall) else tool.user if isinstance(tool, FunctionTool) else None
     functions = [user.defined] if user and inspect.isfunction(user.defined) else []
-    found, runs_flows = [], False
+    found: list[tuple[str, bool]] = []
+    runs_flows = False
     for function in functions:  # grows as it goes
         for thing in _named_by(function):
             runs_flows |= hasattr(thing if inspect.isclass(thing) else type(thing), "as_step")

@@ -23,7 +23,7 @@ from flowgraph.durable.work import Work, current_work, keeper_of
 from flowgraph.format_1.edits import Evidence, Weighing
 from flowgraph.format_1.keys import Keys
 from flowgraph.format_1.prompts import findings_in, prompt_of, render
-from flowgraph.format_1.reach import names_started_by
+from flowgraph.format_1.reach import names_in, names_started_by
 from flowgraph.format_1.trace import OldTrace
 from flowgraph.format_1.unclaimed import Unclaimed
 from flowgraph.format_1.values import plain
@@ -57,7 +57,7 @@ class OldRecords(Format1):
             if row.answer and not row.record
         }
         progress = records.by_place.get(_PROGRESS)
-        first_seen = [run.status, bool(records.texts.column(run.settings).get("targets")), False, []]
+        first_seen: Any = [run.status, bool(records.texts.column(run.settings).get("targets")), False, []]
         self._status, self._had_targets, self._is_settled, inner = (
             json.loads(progress.value) if progress else first_seen
         )
@@ -111,6 +111,8 @@ class OldRecords(Format1):
         records = self._records
         self._evidence.unclaimed.claim(old)
         records.unwritten.append(DropOldRecord(records.run, old.key))
+        if work.kind == "swarm" and stamp.definition != _EDITED:
+            self._evidence.in_ended_swarms.update(name for name, _ in names_in("", work.job.node.step))
         if old.kind == "failure":
             return self._put(stamp.record(work, place_of(work.job) + FAILED, "failure", old.value))
         effect = Effect.INSIDE if self._has_effects_inside(work, stamp) else Effect.OWN if work.effect else Effect.NONE
@@ -214,12 +216,15 @@ class OldRecords(Format1):
         request_id = _keys(job).request_id(job, shown, about)
         if request_id in self._answers:
             return self._answers[request_id][1], False
-        if not (about and self._has_new_answers) or self._is_settled or request_id in self._asked:
+        if not about or self._is_settled or request_id in self._asked:
             return None
         call = {"step": job.node.name, "tool": about.name, "path": list(job.frame.path), "input": plain(shown)}
         alike = [answer for request, answer in self._answers.values() if call.items() <= request.items()]
         is_certain = len(alike) == 1 and getattr(about, "number", 0) == 1 and job.run is job.run.outermost
-        return (alike[0], True) if is_certain else None
+        # A yes that an earlier call had may have been used, or have lapsed.
+        return (
+            (alike[0], True) if is_certain and (self._has_new_answers or not json.loads(alike[0])["approved"]) else None
+        )
 
     def request_id(self, work: Work[Any]) -> str:
         assert isinstance(work, Question)

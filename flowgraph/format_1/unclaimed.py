@@ -5,6 +5,7 @@ under 0.1, and records from inside a function or a tool call, which a survey doe
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any
@@ -58,7 +59,9 @@ class Unclaimed:
             return None
         if work.kind == "memory":  # its step hands its input on, so the trace does not have what it stored
             return next(iter(left.values())) if len(left := self.of(name, "value")) == 1 else None
-        return self._saying(name, "value", json.dumps(step.get("output"), sort_keys=True))
+        output = step.get("output")
+        # A trace has a set in sorted order, and a typed record in any.
+        return self._saying(name, "value", _spelled(output)) or self._saying(name, "value", _in_any_order(output))
 
     def traced_failure(self, step: Traced) -> OldRecord | None:
         return self._saying(step["name"], "failure", step.get("error")) if step["status"] == "failed" else None
@@ -74,6 +77,9 @@ class Unclaimed:
         by_gist: dict[tuple[str, str, Hashable], list[OldRecord]] = {}
         for record in self._all:
             by_gist.setdefault((record.step, *self._gist(record)), []).append(record)
+            if record.kind == "typed":
+                loosely = _in_any_order(json.loads(self._text_of(record.value)))
+                by_gist.setdefault((record.step, "value", loosely), []).append(record)
         return by_gist
 
     def _gist(self, record: OldRecord) -> tuple[str, Hashable]:
@@ -83,8 +89,18 @@ class Unclaimed:
             message = value["message"]
             return sort, _reply(message.get("content"), (call["function"] for call in message.get("tool_calls") or ()))
         if sort == "value":
-            return sort, json.dumps(value, sort_keys=True)
+            return sort, _spelled(value)
         return sort, value["error"] if sort == "failure" else value[0] if sort == "tool" else None
+
+
+def _spelled(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _in_any_order(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((name, _in_any_order(field)) for name, field in value.items())
+    return frozenset(Counter(map(_in_any_order, value)).items()) if isinstance(value, list) else (_spelled(value),)
 
 
 def _reply(text: str | None, calls: Iterable[dict[str, Any]]) -> Hashable:

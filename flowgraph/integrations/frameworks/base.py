@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import Any
 
-from flowgraph.agents.prompt import Prompt, note_prompt
+from flowgraph.agents.prompt import Prompt, note_prompt, showable
 from flowgraph.agents.prompted import Prompted
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node
@@ -70,7 +70,7 @@ class ForeignStep(Prompted):
 
     async def run(self, job: Job) -> Any:
         prompt = self.prompt(job)
-        note_prompt(job, prompt)
+        note_prompt(job, showable(job, prompt))
         value = await once(ForeignAnswer(job, self, prompt))
         job.note("reply", text=to_text(value), tool_calls=[], finish_reason="stop")
         if job.run.readers and isinstance(value, str):
