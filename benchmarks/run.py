@@ -155,7 +155,9 @@ class Bench:
         (self.folder / "double.py").write_text("def double(task):\n    return 2 * int(task['number'])\n")
         (self.folder / "batch.yaml").write_text('flow: double\nsteps: {double: "double:double"}\n')
         with (self.folder / "rows.csv").open("w") as rows:
-            rows.writelines(f"{number},row {number}\n" if number >= 0 else "number,note\n" for number in range(-1, BATCH_ROWS))
+            rows.writelines(
+                f"{number},row {number}\n" if number >= 0 else "number,note\n" for number in range(-1, BATCH_ROWS)
+            )
         commands = [["run", "batch.yaml", "--tasks", "rows.csv", "-o", "out.jsonl", "-q"], ["show", "last"], ["runs"]]
         cases, said = zip(*map(self._peak_of, commands), strict=True)
         with (self.folder / "out.jsonl").open() as results:
@@ -298,7 +300,9 @@ def batch(bench: Bench) -> Iterator[str]:
 
     results = bench.results("batch", [])
     target = at_most("300 MB", 300, megabytes, "{:.0f} MB")
-    for number, title in enumerate(["`run --tasks` over {:,} rows, each an effect", "`show last` of that batch", "`runs`"]):
+    for number, title in enumerate(
+        ["`run --tasks` over {:,} rows, each an effect", "`show last` of that batch", "`runs`"]
+    ):
         part = {name: cases and cases[number:] for name, cases in results.items()}
         yield line(f"peak memory, {title.format(BATCH_ROWS)}", part, target, lambda cases: show_seconds(cases[:1]))
 

@@ -1,6 +1,7 @@
 """A run's records of format 1. Each is turned into an ordinary record when a call comes to the work that made it."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import SchemaError
 
+from flowgraph.agents.model_calls import ModelTurn
 from flowgraph.agents.output import ReadOutput
 from flowgraph.agents.prompted import Prompted
 from flowgraph.agents.tool_calls import ToolUse
@@ -21,14 +23,16 @@ from flowgraph.durable.refusals import EditError
 from flowgraph.durable.requests import Question
 from flowgraph.durable.work import Work, current_work, keeper_of
 from flowgraph.format_1.edits import Evidence, Weighing
-from flowgraph.format_1.keys import Keys
+from flowgraph.format_1.keys import Keys, agent_of
 from flowgraph.format_1.prompts import findings_in, prompt_of, render
 from flowgraph.format_1.reach import names_in, names_started_by
 from flowgraph.format_1.trace import OldTrace
 from flowgraph.format_1.unclaimed import Unclaimed
 from flowgraph.format_1.values import plain
 from flowgraph.integrations.frameworks.base import ForeignAnswer
+from flowgraph.models import Reply
 from flowgraph.runtime.scheduler import Frame, Job
+from flowgraph.runtime.usage import Usage
 from flowgraph.steps.function import FunctionCall
 from flowgraph.store.interface import Store
 from flowgraph.store.rows import DropOldRecord, Effect, OldRecord, PutRecord, Record, StoredRun
@@ -102,7 +106,19 @@ class OldRecords(Format1):
             return False
         del self._by_key[old.key]  # or else a failure that is tried again would come back
         self._take(work, stamp, old)
+        if isinstance(work, ModelTurn):
+            self._note_unedited_tools(work)
         return True
+
+    def _note_unedited_tools(self, turn: ModelTurn[Any]) -> None:
+        """No work comes to the records of an agent whose failure is replayed. They must not look like an edit."""
+        keys = _keys(turn.job)
+        if old := self._find(keys.of(turn)):
+            message = json.loads(self._records.texts.unpack(old.value))["message"]
+            for call in Reply(message, Usage(), None).tool_calls:
+                use = ToolUse(turn.job, call, agent_of(turn.job).tools, Counter())
+                if self._find(keys.of(use)):
+                    self._evidence.unedited.add((use.name, use.definition()))
 
     def _find(self, keys: list[bytes]) -> OldRecord | None:
         return next(filter(None, map(self._by_key.get, keys)), None)
@@ -119,8 +135,6 @@ class OldRecords(Format1):
         self._put(stamp.record(work, work.place, work.kind, self._converted(work, old), effect))
         if effect:
             records.around_effects.update(places_around(work.place))
-        if work.kind == "tool":
-            records.serials.setdefault(work.key_place, {})[work.place] = work.serial
         if inside := self._by_key.get(old.key + b"!"):
             records.unwritten.append(DropOldRecord(records.run, inside.key))
             self._put(stamp.record(work, work.place + INSIDE, "inside", inside.value))
