@@ -125,8 +125,11 @@ class _Judge:
     def _unmet_anchors(self) -> Iterator[_Anchor]:
         """Those inside a job that the survey could not see to its end, and those that are stranded."""
         survey = self._survey
-        replayed = {visit.record.place for visits in survey.visits.values() for visit in visits if visit.record}
-        unmet = [record for record in survey.records.anchors() if replayed.isdisjoint(_own_and_around(record))]
+        # What is decided for a finished call also holds for the effects inside it.
+        settled = {visit.record.place for visits in survey.visits.values() for visit in visits if visit.record}
+        let_go = (Standing.RETIRED, Standing.RELEASED)
+        settled |= {place for place, record in survey.records.by_place.items() if record.standing in let_go}
+        unmet = [record for record in survey.records.anchors() if settled.isdisjoint(_own_and_around(record))]
         if not unmet:
             return
         jobs = {place_of(job): job for job in self._root.walk() if not job.node.step.exports}

@@ -69,6 +69,7 @@ class Journal(ReadsRecords, FailureKeeper):
         self._replies = Exposures(verdict.replies, self.met)
         self._first: dict[Job, tuple[Work[Any], Stamp]] = {}
         self._kept_jobs: set[Job] = set()
+        self._around_kept: set[str] = set()
         self._effects: list[Work[Any]] = []  # those met by a call that might keep something
         self._begun: set[str] = set()
 
@@ -78,7 +79,7 @@ class Journal(ReadsRecords, FailureKeeper):
         if not self.kept:
             return []
         built_on_kept = effects_resting_on(self._kept_jobs, self._effects)
-        return sorted({*self.kept, *self._verdict.reached, *(work.name for work in built_on_kept)})
+        return sorted({*self.kept, *self._verdict.reached, *self._verdict.moved, *(w.name for w in built_on_kept)})
 
     def require_deps(self) -> None:
         if self.lacks_deps:  # or else the failure that follows could be caught, and stored for good
@@ -114,6 +115,8 @@ class Journal(ReadsRecords, FailureKeeper):
             self.events.before_work(self.commit_soon)
         current_work.set(work)
         value = await work.perform()
+        if work.job.frames and self.kept:
+            stamp = self._after_inner_runs(work, stamp)
         changes, lost = self._changes_for(work, stamp, value)
         if changes and (written := self.commit(changes, flush=work.effect or work.place in records.around_effects)):
             with work.job.off_the_clock():
@@ -152,6 +155,18 @@ class Journal(ReadsRecords, FailureKeeper):
     def _note_kept(self, job: Job, name: str) -> None:
         self.kept[name] = None
         self._kept_jobs.add(job)
+        self._around_kept.update(places_around(place_of(job)))
+
+    def _after_inner_runs(self, work: Work[Any], stamp: Stamp) -> Stamp:
+        """A later call replays the work without looking inside, so its record must tell if something there was kept."""
+        if work.is_free:
+            return stamp
+        if work.place in self.records.around_effects:
+            self._effects.append(work)
+        if work.place not in self._around_kept:
+            return stamp
+        self._kept_jobs.add(work.job)
+        return stamp._replace(constants="built on kept work")
 
     def _with_other_constants(self, record: Record, work: Work[Any]) -> Record | None:
         """A counter or a time of start would change in every process, so for an effect this alone stops nothing."""

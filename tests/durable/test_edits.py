@@ -197,6 +197,16 @@ def test_a_prompt_that_is_edited_during_a_pause_does_not_refund_twice(shop, stor
     assert (result.output, result.kept, shop.paid, len(shop.model.requests)) == ("paid 1", ["clerk"], [1], 2)
 
 
+def test_a_function_that_finished_on_kept_work_is_named_from_then_on(shop, stored):
+    def flow(fee):
+        inner = shop.flow("pay -> review", fee=fee)
+        return Flow("settle", {"settle": lambda order: inner.run(order).output})
+
+    flow(0).run(10, **stored)
+    assert flow(1).run(10, answers={"review": True}, **stored).kept == ["pay"]
+    assert (flow(1).run(10, **stored).kept, shop.paid) == (["settle"], [10])
+
+
 def test_mending_a_step_for_one_item_does_not_repeat_the_others(shop, stored):
     shop.out_of_order = {20}
     with pytest.raises(RunError, match="closed"):

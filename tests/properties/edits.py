@@ -173,6 +173,7 @@ class Series:
         if self._edited == "nothing":
             self._check_nothing_repeats(entries)
         if result:
+            self._effects.confirm(tokens_in([shown.get("output") for shown in result.trace["steps"]]))
             check_approvals(result.trace, self._yeses)
             self.tally["calls that kept something"] += bool(result.kept)
         self._is_complete = call.status == "completed"

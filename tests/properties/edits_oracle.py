@@ -46,7 +46,14 @@ class Effects:
         self._owners: dict[str, tuple] = {}
         self.redone = 0
 
+    def confirm(self, tokens: list[str]) -> None:
+        """An effect that was in doubt after a kill turns out to have been stored, once its output is seen again."""
+        for entry in list(self._unfinished.values()):
+            if entry.is_effect and not set(entry.made).isdisjoint(tokens):
+                self._finished[entry.identity] = self._unfinished.pop(entry.identity)
+
     def check(self, entry: Entry) -> None:
+        self.confirm(entry.given)
         if entry.part.kind == "agent":
             return
         if entry.is_effect and self._owners.setdefault(entry.key, entry.identity) != entry.identity:
@@ -57,7 +64,8 @@ class Effects:
         if earlier and earlier.is_effect and entry.is_effect and _is_recognisable(earlier, entry):
             self._check_repeat(earlier, entry)
         if tried and tried.is_effect and entry.is_effect and tried.key != entry.key and _keeps_key(tried, entry):
-            raise Broken("an unfinished effect got a new key", tried, entry)
+            if not (tried.made and self._was_named(tried, entry)):  # or else it may have been stored, and now redone
+                raise Broken("an unfinished effect got a new key", tried, entry)
         if entry.has_finished:
             self._finished[entry.identity] = entry
         else:

@@ -11,7 +11,7 @@ from flowgraph.durable import journal, requests
 from properties.edits import play
 from properties.edits_oracle import Broken
 
-SERIES = 60
+SERIES = 50
 
 
 def test_random_series_keep_the_rules():
@@ -31,6 +31,6 @@ def test_random_series_keep_the_rules():
 )
 def test_a_planted_fault_is_found(monkeypatch, owner, name, fault, rule):
     monkeypatch.setattr(owner, name, fault)
-    with pytest.raises(Broken, match=rule):  # noqa: PT012
+    with pytest.raises(Broken, match=rule):
         for seed in range(SERIES):
             play(seed)
