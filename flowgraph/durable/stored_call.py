@@ -174,6 +174,9 @@ class StoredCall:
             stored.task,
             stored.settings,
         )
+        if stored.format == 1:  # its columns may be written in another way, and yet say the same
+            before = past.records.texts.column(stored.flow), past.settings.get("targets") or []
+            self._is_as_before = before == (run.redaction.text(run.flow), list(options.targets or ()))
         changes = [*columns.adding(run.id, seat, stored.status), columns.beginning(stored.number)]
         if stored.batch and not seat:
             changes.append(rows.TouchBatch(stored.batch, time.time()))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from flowgraph.blocks.plan import PlanBlock
@@ -11,7 +12,7 @@ from flowgraph.durable.records import FAILED, Records, Stamp, is_caught
 from flowgraph.durable.survey import UNKNOWN
 from flowgraph.durable.work import Work
 from flowgraph.format_1.reach import has_effects, names_in, names_started_by
-from flowgraph.format_1.trace import OldTrace, logged
+from flowgraph.format_1.trace import OldTrace, Traced, logged
 from flowgraph.format_1.unclaimed import Unclaimed, sort_of
 from flowgraph.runtime.scheduler import Frame, Job
 from flowgraph.store.rows import OldRecord
@@ -37,8 +38,8 @@ class Evidence:
         """The steps with unclaimed records that are, if the step is not pure, of an effect."""
         return self.unclaimed.names("value", "tool")
 
-    def is_repeat(self, work: Work[Any], stamp: Stamp, call: Work[Any]) -> bool:
-        """Whether work with no record, inside an unfinished `call`, seems to have had its effect before an edit."""
+    def is_repeat(self, work: Work[Any], stamp: Stamp, calls: list[Work[Any]]) -> bool:
+        """Whether work with no record, inside those unfinished calls, seems to have had its effect before an edit."""
         job, left = work.job, self.unclaimed
         name = job.node.name
         is_acting_agent = work.kind == "turn" and has_effects(job.node.step)
@@ -47,8 +48,10 @@ class Evidence:
         if not left.of(name, "tool" if is_acting_agent else sort_of(work.kind)):
             return False
         if self.was_killed or not self.trace:
-            return self.in_finished_calls.isdisjoint([name, call.name])
-        step = self.trace.match(inner for frame in call.job.frames for inner in frame.walk()).get(job)
+            # The records may as well be from inside other calls of the same function, or of one that runs this step.
+            has_finished_twin = any((call.name, call.definition()) in self.unedited for call in calls)
+            return not (has_finished_twin or name in self.in_finished_calls)
+        step = self.trace.match(inner for frame in calls[-1].job.frames for inner in frame.walk()).get(job)
         if step is None:
             return False
         return bool(logged(step, "tool_call") if is_acting_agent else left.traced(work, step))
@@ -79,28 +82,29 @@ class Weighing:
             is_open = not has_footing or job.value is UNKNOWN or job in self._asking
             is_open |= job.status not in ("completed", "failed")
             for inner in job.frames:
-                is_open |= self._sort_jobs(
-                    inner, has_footing if job.node.step.fans_out else has_footing and not is_open
-                )
+                # Items do not depend on each other, as rounds and turns do.
+                is_open |= self._sort_jobs(inner, has_footing and (job.node.step.fans_out or not is_open))
             if is_open:
                 self._open.add(job)
         return not self._open.isdisjoint(frame.jobs)
 
     def edited(self, *, well_founded: bool) -> Iterator[tuple[Work[Any], Stamp, OldRecord]]:
         """The matches that are certain. The caller claims each before it asks for the next."""
-        trace = self._evidence.trace
         unfound = [met for met in self.unfound if (met[0].job in self.well_founded) == well_founded]
-        traced = trace.match(self._root.walk()) if trace and unfound else {}
+        if not unfound:
+            return
         calls = Counter(work.job for work, _ in unfound)
         uses = Counter(name for node in self._root.body.nodes for name, _ in names_in(node.name, node.step))
         first = {work.job: (work, stamp) for work, stamp in reversed(self._met)}
         for work, stamp in unfound:
             job = work.job
-            step = traced.get(job)
+            step = self._traced.get(job)
             if step and (record := self._left.traced(work, step)):
                 yield work, stamp, record
             elif step and is_caught(job.frame) and (record := self._left.traced_failure(step)):
                 yield *first[job], record
+            elif step and step["status"] == "failed" and not self._evidence.was_killed:
+                continue  # it was last seen to run, so a record of that name is not its own
             elif uses[job.node.name] == calls[job] == 1 and (record := self._only_record(work)):
                 yield work, stamp, record
 
@@ -115,17 +119,17 @@ class Weighing:
         sorts = ("turn", "tool") if work.kind in ("turn", "tool") else ("value",)
         left = [record for sort in sorts for record in self._left.of(name, sort).values()]
         is_sole = len(left) == 1 and sort_of(left[0].kind) == sort_of(work.kind)
-        if (
-            not is_sole
-            or name in self._evidence.in_finished_calls
-            or getattr(work, "number", 0) > (work.kind == "tool")
-        ):
+        if not is_sole or name in self._in_calls or getattr(work, "number", 0) > (work.kind == "tool"):
             return None
         # A step that has a record under its own key is unedited, so its other one is a leftover.
         return left[0] if (work.name, work.definition()) not in self._evidence.unedited else None
 
     def unmatched(self) -> set[str]:
-        """The steps with effects that this call might repeat."""
+        """The steps with effects that this call might repeat.
+
+        A step is a suspect if it has work without a record and records without work, as it would after an edit. With
+        no suspect, a step that has found some of its records has only leftovers. With one, none can be ruled out.
+        """
         evidence, left = self._evidence, self._left
         if not (self.unfound and (names := evidence.effects)):
             return set()
@@ -135,7 +139,7 @@ class Weighing:
             for work, stamp in self.unfound
             if left.of(work.job.node.name, sort_of(work.kind))
             and (is_rewritten or (work.name, stamp.definition) not in evidence.unedited)
-            and (work.job in self.well_founded or work.job.node.name not in evidence.in_finished_calls)
+            and (work.job.node.name not in self._in_calls or self._may_have_run(work.job))
         }
         suspects -= set() if is_rewritten else evidence.in_ended_swarms
         ahead = {name for job in self._open for name, acts in self._names_ahead(job) if acts}
@@ -147,7 +151,7 @@ class Weighing:
             work.job.node.name for work, stamp in self._met if (work.name, stamp.definition) in evidence.unedited
         }
         unedited |= evidence.in_ended_swarms
-        unmatched = names & ahead if suspects else (names & ahead) - unedited - evidence.in_finished_calls
+        unmatched = names & ahead if suspects else (names & ahead) - unedited - self._in_calls
         if is_rewritten and ahead:
             present = {name for node in self._root.body.nodes for name, _ in names_in(node.name, node.step)}
             unmatched |= {name for name in names - present if name in evidence.flow}  # renamed, perhaps
@@ -155,20 +159,39 @@ class Weighing:
             unmatched |= names & self._inside_unfinished_calls()
         return unmatched
 
+    def _may_have_run(self, job: Job) -> bool:
+        """Whether the job may have left a record under 0.1."""
+        if self._evidence.was_killed:
+            return job in self.well_founded
+        step = self._traced.get(job)
+        return bool(step and (step["status"] == "completed" or logged(step, "tool_call")))
+
+    @cached_property
+    def _traced(self) -> dict[Job, Traced]:
+        return self._evidence.trace.match(self._root.walk()) if self._evidence.trace else {}
+
+    @cached_property
+    def _started(self) -> list[tuple[str, bool]]:
+        """The steps that the unfinished functions and tool calls may run."""
+        calls = {work.name: work for work, _ in self.unfound}.values()
+        return [pair for work in calls for pair in names_started_by(work)]
+
+    @cached_property
+    def _in_calls(self) -> set[str]:
+        """The steps whose records may be from inside a function or a tool call."""
+        return self._evidence.in_finished_calls | {name for name, _ in self._started}
+
     def _names_ahead(self, job: Job) -> Iterator[tuple[str, bool]]:
         """A block that has all it needs has opened its frames, whose jobs speak for themselves."""
         step = job.node.step
-        if step.bodies and (job not in self.well_founded or step.repeats or step.takes_turns or step.kind == "try"):
+        may_open_more = job not in self.well_founded or step.kind in ("loop", "swarm", "try")
+        if isinstance(step, PlanBlock) or (step.bodies and may_open_more):
             return names_in(job.node.name, step)
-        return (
-            names_in(job.node.name, step) if isinstance(step, PlanBlock) else iter([(job.node.name, has_effects(step))])
-        )
+        return iter([(job.node.name, has_effects(step))])
 
     def _inside_unfinished_calls(self) -> set[str]:
         """An edit before such a call could give it another input, and so other keys to all that it runs."""
-        evidence = self._evidence
-        calls = {work.name: work for work, _ in self.unfound}.values()
-        started = [pair for work in calls for pair in names_started_by(work)]
+        evidence, started = self._evidence, self._started
         if evidence.trace and not evidence.was_killed:
             inside = evidence.trace.inside_unfinished_calls()
             done = (

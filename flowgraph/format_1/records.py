@@ -144,7 +144,7 @@ class OldRecords(Format1):
         known_as = work.name, stamp.definition
         if work.kind in ("function", "tool") and known_as not in self._holds_effects:
             started = list(names_started_by(work))
-            self._evidence.in_finished_calls |= {name for name, _ in started} | ({work.name} if started else set())
+            self._evidence.in_finished_calls |= {name for name, _ in started}
             self._holds_effects[known_as] = any(acts and name in self._acted for name, acts in started)
         return self._holds_effects.get(known_as, False)
 
@@ -208,7 +208,7 @@ class OldRecords(Format1):
         journal = keeper_of(work.job.run)
         if isinstance(journal, Journal) and (calls := list(_calls_around(work, journal))):
             redo = set(map(canonical, journal.run.options.redo or ()))
-            if not redo_names(work.job, work.name, redo) and self._evidence.is_repeat(work, stamp, calls[-1]):
+            if not redo_names(work.job, work.name, redo) and self._evidence.is_repeat(work, stamp, calls):
                 journal.halt = EditError("format 1", [work.job.node.name])
                 raise journal.halt
 

@@ -81,7 +81,9 @@ def _copy_run(connection: sqlite3.Connection, batches: dict[str, Any], *row: Any
     origin: dict[str, Any] = {}
     usage = Usage()
     with suppress(*_DAMAGE):
-        if sealed(settings[:-9]) == settings and sealed(withheld[:-9]) == withheld:
+        if not (isinstance(withheld, str) and sealed(withheld[:-9]) == withheld):
+            settings = withheld  # the two columns become one, which is damaged if either is
+        elif sealed(settings[:-9]) == settings:
             fields = json.loads(settings[:-9]) | {"withheld": json.loads(withheld[:-9])}
             settings, origin = sealed(json.dumps(fields)), fields["origin"] or {}
     with suppress(*_DAMAGE):

@@ -285,6 +285,17 @@ def nested(world):
     return Flow("settle -> mail", [settle, _mail(world)]), ["ann", "bob"], {}
 
 
+def twice(world):
+    """One step is in the flow, and also in a flow that a function before it runs."""
+    pay = _pay(world)
+    inner = Flow("pay", [pay])
+
+    def advance(rows):
+        return [inner.run(row).output.row for row in rows]
+
+    return Flow("advance -> pay", [advance, pay]), ["ann", "bob"], {}
+
+
 def served(world):
     server = MCPServer([sys.executable, "-c", SERVER])
     agent = world.agents({"ringer": [call_tool("ring")], "dud": [faults.http_status(400)]})

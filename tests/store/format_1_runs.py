@@ -49,6 +49,8 @@ RUNS = {
     "nested finished": [{}],
     "nested failed": [{"fail_at": "teller turn 0"}],
     "nested killed": [{"kill_at": "pay bob"}],
+    "twice killed": [{"kill_at": "pay bob"}],
+    "twice failed": [{"fail_at": "pay ['ann', 'bob']"}],
     "served failed": [{"fail_at": "mail"}],
     "foreign killed": [{"kill_at": "mail"}],
 }
@@ -99,7 +101,7 @@ def write():
         flow.run(task, cache=store, **options)
         with closing(sqlite3.connect(store)) as connection:
             connection.execute("VACUUM")
-        shutil.copy(store, FILE)
+        shutil.copyfile(store, FILE)
         for run_id in RUNS:
             result, asked = carry_on(run_id, store, world := World())
             expected[run_id] = {"status": result.status, "done": sorted(world.done), "keys": world.keys, "asked": asked}
