@@ -153,7 +153,8 @@ def run_batch(invocation: Invocation, batch: Batch, command: ThisCommand, answer
         _check_keys(rows, batch.key, batch.tasks.path)
     usages: list[Usage] = []
     asked: set[tuple[str, str]] = set()
-    with carrying_on(invocation), ResultsFile(batch.output) as written:
+    written = ResultsFile(batch.output)  # while standard output is still the real one
+    with carrying_on(invocation), written:
         if answers:
             record(invocation.store, answers)
         while True:
