@@ -144,7 +144,7 @@ class Flow(DrawableFlow):
                     yield result
 
     def imap(self, tasks: Iterable[Any], **options: Any) -> Generator[Result]:
-        """As `map`, in flat memory: it takes tasks as there is room, and yields results in order. Leaving early cancels."""
+        """As `map`, in flat memory: takes tasks as there is room, yields results in order. Leaving early cancels."""
         with self._batch(tasks, options) as batch:
             yield from batch.iterate()
 

@@ -90,7 +90,7 @@ async def _on_host(host: Host, model: Model, request: Request, on_token: OnToken
 
 
 class ModelTurn(Work[tuple[Reply, T]], Generic[T]):
-    """One reply, and what `accept` made of it. Only an accepted reply is kept, so a resume after bad ones asks again."""
+    """One reply, and what `accept` made of it. Only an accepted one is kept, so a resume after bad ones asks again."""
 
     kind = "turn"
     request: Request

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from flowgraph.cli.exits import DONE, FAILED, PAUSED
@@ -83,7 +84,7 @@ class _Pass:
     """One call of the batch. It writes each result as it comes, and keeps only what the closing messages need."""
 
     def __init__(self, rows: Rows, written: ResultsFile, *, holds_back: bool) -> None:
-        """With `holds_back`, the rows that wait are not written, since an answer on the terminal may yet change them."""
+        """With `holds_back`, rows that wait are not written, since an answer on the terminal may yet change them."""
         self._unread = enumerate(rows)
         self._under_way: dict[int, tuple[int, Row]] = {}  # by the task's number
         self._read = 0
@@ -93,7 +94,7 @@ class _Pass:
         self.counts: Counter[str] = Counter()
         self.usage = Usage()
         self.errors: list[tuple[int, str]] = []  # the first few, each with its line
-        self.waiting: list[tuple[str, Pending]] = []  # the first few, unless they are to be asked about
+        self._waiting: list[tuple[int, str, Pending]] = []  # the first few, unless they are to be asked about
         self.requests = 0
         self.kept: set[str] = set()
         self.to_redo: set[str] = set()
@@ -110,12 +111,17 @@ class _Pass:
         self._count(row, result.status, error_of(result))
         self.usage += result.usage
         self.requests += len(result.pending)
-        if len(self.waiting) < MOST_LISTED or (self._holds_back and waits(result)):
-            self.waiting += [(result.run_id, request) for request in result.pending]
+        if len(self._waiting) < MOST_LISTED or (self._holds_back and waits(result)):
+            self._waiting += [(index, result.run_id, request) for request in result.pending]
         self.kept.update(result.kept)
         self.to_redo.update(result.to_redo)
         self.went_on_past_failures |= len(result.failures) > bool(result.failure)
         self.stop_reason = self.stop_reason or (result.stop_reason if result.failure else None)
+
+    @property
+    def waiting(self) -> list[tuple[str, Pending]]:
+        """Each request with its run, in the order of the rows."""
+        return [(run_id, request) for _, run_id, request in sorted(self._waiting, key=itemgetter(0))]
 
     def read_on(self, number: float) -> None:
         """Invalid rows are written only as they are passed, or a refused command would wipe the earlier results."""
@@ -184,7 +190,7 @@ def run_batch(invocation: Invocation, batch: Batch, command: ThisCommand, answer
 
 
 def _refuse_other_columns(invocation: Invocation, tasks: _Tasks, path: str) -> None:
-    """Without a key, a row is known by its whole value, so one new column would repeat all the batch's calls and effects."""
+    """Without a key, a row is known by its whole value, so one new column would repeat every call and effect."""
     with open_store(invocation.store or True) as store:
         if (batch := store.batch(invocation.run_id)) is None or settings_of(store, batch)["key"] is not None:
             return

@@ -15,7 +15,7 @@ Schema = dict[str, Any]
 
 
 class Step:
-    """What the compiler knows of an agent, a function or a block. What it does when it runs is a subclass's business."""
+    """What the compiler knows of an agent, a function or a block. A subclass says what it does when it runs."""
 
     kind = "step"
     description = ""

@@ -1,4 +1,4 @@
-"""The primitive for waiting on something outside the run: a request is filed, and the step pauses until it is answered."""
+"""Waiting on something outside the run: a request is filed, and the step pauses until it is answered."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Requests(dict[str, tuple[Run, Pending]]):
 
 
 class Question(Work[Reject | None]):
-    """Gives the refusal, or `None` for a yes. `before` is all that came before it, by name: a change lapses the answer."""
+    """Gives the refusal, or `None` for a yes. A change to `before`, the earlier work by name, lapses the answer."""
 
     kind = "answer"
 

@@ -63,7 +63,7 @@ class Work(ABC, Generic[T]):
         """A digest of the values that it works on."""
 
     def constants(self) -> str:
-        """A digest of the values that its code reads. A change is an edit to pure work, and is reported for an effect."""
+        """A digest of the values that its code reads. A change edits pure work, and is reported for an effect."""
         return ""
 
     @abstractmethod

@@ -25,7 +25,7 @@ class Event:
     time: float = 0.0  # Unix time
     number: int | None = None  # tells the step from all others in this call of the run
     text: str | None = None  # token; a handoff's message
-    output: Any = None  # step_end, tool_call, run_end
+    output: Any = None  # step_end, tool_call
     status: str | None = None  # step_end, run_end
     error: str | None = None  # step_end, tool_call, retry
     truncated: bool = False  # step_end: the output was cut at the agent's `max_tokens`
@@ -42,7 +42,9 @@ class Event:
             kind, entry.get("step"), tuple(entry.get("path", ())), entry.get("kind"), run_id, entry["seq"],
             began + entry["at"], entry.get("number"), entry.get("message" if kind == "handoff" else "text"),
         )  # fmt: skip
-        if kind != "token":
+        if kind == "run_end":
+            event.status, event.error = entry["status"], entry["error"]
+        elif kind != "token":
             for name in _DETAILS.intersection(entry):
                 setattr(event, name, entry[name])
         return event

@@ -36,8 +36,6 @@ _NOT_IN_LOG = frozenset({"at", "seq", "number", "frame", "step", "kind", "path"}
 
 def entries_of(frame: Frame) -> Iterator[Entry]:
     """The entries that a listener heard, or would have. A run that nobody listens to does not pay for making them."""
-    if not frame.jobs:  # the run was refused
-        return
     yield frame.opening()
     for job in frame.jobs:
         if job.started is not None:

@@ -65,7 +65,7 @@ class Run:
     steps_promised = 0  # by fan-outs that are about to open them
 
     def __init__(self, flow: str, options: Options, outer: Run | None, allowance: Allowance, is_step: bool) -> None:
-        """A run `is_step` if it is a part of the outer flow. Any other is started by code, which may catch its failure."""
+        """A run `is_step` if it is part of the outer flow. Code starts any other, and may catch its failure."""
         self.flow = flow
         # Starts nothing more, and with `True` cancels what is in flight. The first frame sets it when it starts.
         self.stop: Callable[[bool], None] = lambda cancel: None

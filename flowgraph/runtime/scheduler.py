@@ -102,7 +102,8 @@ class Frame:
         self.owner_catches = False  # its owner goes on if it fails
         self.tag = ""  # tells it from its owner's other frames in the store, unless it is an item
         self.place: str | None = None  # `durable/places.py` keeps its answer here
-        self.jobs: list[Job] = []
+        self.jobs: list[Job] = []  # none until it starts, and so none in a run that was refused
+        self.number = 0
         self._waiter: asyncio.Future[None] | None = None
         # `outer` is the scope around it, which a nested flow does not have.
         self.outer = outer = owner.frame if owner and body.owner else None
@@ -160,7 +161,7 @@ class Frame:
 
     def _count_steps(self) -> None:
         outermost = self.run.outermost
-        self.number: int = outermost.steps_opened
+        self.number = outermost.steps_opened
         outermost.steps_opened += len(self.jobs)
         if (too_many := outermost.steps_opened > limits.nodes) or self.depth > limits.nesting:
             name, what = ("nodes", "has too many nodes") if too_many else ("nesting", "nests too deeply")

@@ -36,7 +36,7 @@ def lease(store: Path) -> Iterator[str]:
 
 
 def is_live(store: Path, name: str) -> bool:
-    """Two who ask at the same moment about a dead lease could take each other for its holder, so each waits a little."""
+    """Two who ask at once about a dead lease could take each other for its holder, so each waits a little."""
     file = locks_folder(store) / name
     if name.isalnum() and file.exists():
         try:

@@ -44,7 +44,9 @@ _STATEMENTS: dict[type, str] = {
     rows.PutRequest: "INSERT OR REPLACE INTO requests VALUES (?, ?, ?, ?, 1, NULL)",
     rows.PutAnswer: "UPDATE requests SET answer = ?3, pending = 0 WHERE run = ?1 AND id = ?2",
     rows.MarkAnswered: "UPDATE runs SET answered = 1, updated = ?2 WHERE number = ?1",
-    rows.WithdrawRequests: "UPDATE requests SET pending = 0 WHERE run = ? AND id NOT IN (SELECT value FROM json_each(?))",
+    rows.WithdrawRequests: (
+        "UPDATE requests SET pending = 0 WHERE run = ? AND id NOT IN (SELECT value FROM json_each(?))"
+    ),
     rows.PutText: "INSERT OR IGNORE INTO texts VALUES (?1, ?3, ?2)",
     rows.UseText: "INSERT OR IGNORE INTO uses SELECT number, ?2 FROM runs WHERE id = ?1",
     rows.PutEvents: "INSERT INTO events VALUES (?, ?, ?, ?, ?)",
@@ -233,7 +235,10 @@ class SQLiteStore(Store):
         return [OldRecord._make(row[:-1]) for row in found]
 
     def record_counts(self, run: StoredRun) -> list[tuple[str, int]]:
-        steps = "SELECT step FROM records WHERE run = ?1 AND kind != 'answer' AND NOT instr(place, '!') UNION ALL SELECT step FROM old_records WHERE run = ?1"
+        steps = (
+            "SELECT step FROM records WHERE run = ?1 AND kind != 'answer' AND NOT instr(place, '!') "
+            "UNION ALL SELECT step FROM old_records WHERE run = ?1"
+        )
         return self._select(f"SELECT step, count(*) FROM ({steps}) GROUP BY step", run.number)
 
     def requests(self, of: StoredRun | StoredBatch) -> list[StoredRequest]:

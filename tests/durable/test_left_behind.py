@@ -29,7 +29,7 @@ def test_a_resume_waits_for_it_and_takes_its_result(as_tool, stored):
     flow = Flow("pay", [agent if as_tool else till.pay])
     with pytest.raises(RunError, match="timeout"):
         flow.run("ann", timeout=1, **stored)
-    with pytest.raises(StoreError, match="'pay'.*not started again"):
+    with pytest.raises(StoreError, match=r"'pay'.*not started again"):
         flow.resume("x", stored["store"], timeout=0.1)
     elsewhere = "import sys, flowgraph; flowgraph.Flow('pass').resume('x', sys.argv[1])"
     assert "already running" in python(elsewhere, stored["store"]).communicate(timeout=60)[1]

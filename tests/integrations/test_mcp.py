@@ -8,7 +8,6 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
@@ -267,6 +266,10 @@ def test_a_flow_is_served_over_http():
         assert asyncio.run(main(url)).content[0].text == "HI"
 
 
-def test_a_dry_run_starts_no_server(shop):
-    assert clerk([shop()], "pretend").run("go", executor=SimpleNamespace(call=print, dry=True)) == "pretend"
+def test_a_dry_run_starts_no_server(shop, tmp_path):
+    clerk = f"Agent(name='clerk', model='gpt-4o', tools=[MCPServer({list(map(str, shop.command))})])"
+    (tmp_path / "mine.py").write_text(f"from flowgraph import Agent, MCPServer\nclerk = {clerk}")
+    (tmp_path / "w.yaml").write_text("flow: clerk\nsteps: {clerk: 'mine:clerk'}")
+    command = [sys.executable, "-m", "flowgraph", "run", "w.yaml", "go", "--dry-run"]
+    assert "── clerk ──" in subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
     shop.assert_gone(starts=0)

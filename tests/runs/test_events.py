@@ -28,7 +28,7 @@ def test_every_event_is_json_with_its_run_its_number_and_its_time(stored):
     times = [event["time"] for event in described]
     assert times == sorted(times) and before - 0.1 < times[0] <= times[-1] < time.time() + 0.1
     assert {event["type"] for event in described} == {"step_start", "step_end", "token", "tool_call", "run_end"}
-    assert described[-1]["result"]["output"] == described[-1]["output"] == '["owl", 1]'
+    assert described[-1]["result"]["output"] == '["owl", 1]'
 
 
 def test_another_process_follows_a_run_as_it_goes(cli, spawn, store):
@@ -48,7 +48,7 @@ def test_another_process_follows_a_run_as_it_goes(cli, spawn, store):
     assert cli("view", "x", "--store", store, "-o", "live.html").status == 0
     running.communicate("two\n", timeout=60)
     late = [json.loads(line) for line in follower.stdout]
-    assert [(event["seq"], event.get("output")) for event in late] == [(4, "two"), (5, "two")]
+    assert [(event["seq"], event.get("output")) for event in late] == [(4, "two"), (5, None)]
 
 
 def test_a_killed_run_is_shown_as_far_as_it_got(cli, store):

@@ -85,7 +85,10 @@ def test_an_address_is_never_taken_for_a_path(address, cli, write):
 
 @pytest.mark.parametrize(
     ("model", "variables"),
-    [("gpt-4o", ("OPENAI_API_KEY", "OPENAI_BASE_URL")), ("hosted_vllm/m", ("HOSTED_VLLM_API_KEY", "HOSTED_VLLM_API_BASE"))],
+    [
+        ("gpt-4o", ("OPENAI_API_KEY", "OPENAI_BASE_URL")),
+        ("hosted_vllm/m", ("HOSTED_VLLM_API_KEY", "HOSTED_VLLM_API_BASE")),
+    ],
 )
 def test_the_cache_tells_servers_apart_that_the_environment_names(model, variables, monkeypatch):
     key, address = variables
