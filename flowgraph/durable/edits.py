@@ -112,7 +112,7 @@ class _Judge:
                 if (record := visit.record) is None:
                     continue
                 if visit.is_effect:
-                    is_redone = is_let_go(record, visit.stamp.version, job, self._redo)
+                    is_redone = is_let_go(record, visit.stamp, job, self._redo)
                     visit.edited |= is_redone and visit.stamp.constants != record.constants  # or else only reported
                     if record.kind == UNSTORABLE and not is_redone:
                         self.verdict.unstorable.add(record.step)
@@ -127,8 +127,7 @@ class _Judge:
         survey = self._survey
         # What is decided for a finished call also holds for the effects inside it.
         settled = {visit.record.place for visits in survey.visits.values() for visit in visits if visit.record}
-        let_go = (Standing.RETIRED, Standing.RELEASED)
-        settled |= {place for place, record in survey.records.by_place.items() if record.standing in let_go}
+        settled |= {place for place, record in survey.records.by_place.items() if record.standing == Standing.RETIRED}
         unmet = [record for record in survey.records.anchors() if settled.isdisjoint(_own_and_around(record))]
         if not unmet:
             return
@@ -150,7 +149,7 @@ class _Judge:
     def _settle_stranded(self, stranded: list[Record], jobs: list[Job]) -> Iterator[_Anchor]:
         """Their steps were moved, renamed or removed. Where `redo` lets one run again, that job is an anchor."""
         verdict = self.verdict
-        starting = list(filter(self._may_start_work, self._root.walk())) if stranded else []
+        starting = list(self._may_start_work(self._root)) if stranded else []
         may_have_effects = any(job.node.step.barrier for job in starting)
         successors: dict[str, list[Job]] = {}  # by each name and definition in them
         for job in starting:
@@ -175,10 +174,18 @@ class _Judge:
             Exposure(r) for r in turns if EARLIER not in r.place and r.place.rpartition("/")[0] in callers
         ]
 
-    def _may_start_work(self, job: Job) -> bool:
-        if job.status == "completed":
-            return any(visit.new or visit.edited for visit in self._survey.visits.get(job, ()))
-        return job.status != "skipped"
+    def _may_start_work(self, frame: Frame) -> Iterator[Job]:
+        if frame.owner_catches and frame.status == "failed" and not any(map(self._has_changed, frame.walk())):
+            return  # its failure will be replayed
+        for job in frame.jobs:
+            if self._has_changed(job) or job.status not in ("completed", "skipped"):
+                yield job
+            for inner in job.frames:
+                yield from self._may_start_work(inner)
+
+    def _has_changed(self, job: Job) -> bool:
+        visits = self._survey.visits.get(job, ())
+        return job in self._survey.retried or any(visit.new or visit.is_stale for visit in visits)
 
     def _harmless_names(self, jobs: list[Job]) -> set[str]:
         """The steps and tools that are outside the call's targets, or are now marked pure."""
@@ -231,7 +238,9 @@ class _Judge:
         if lapsed := [record for record in answers if not gates.isdisjoint(_own_and_around(record))]:
             self._marks |= {record.place: record._replace(standing=Standing.LAPSED) for record in lapsed}
             # The call that brings the new answers does not name the effects again, so their records must remember it.
-            self._marks |= {a.record.place: a.record._replace(standing=Standing.RELEASED) for a in redone}
+            places = {anchor.record.place for anchor in redone}
+            released = (r for r in records.by_place.values() if r.effect and not places.isdisjoint(_own_and_around(r)))
+            self._marks |= {record.place: record._replace(standing=Standing.RELEASED) for record in released}
 
     def _pinned_by(self, anchors: list[_Anchor], freed: set[Job]) -> set[str]:
         jobs = (self._below(anchors) - freed) & self._survey.visits.keys()

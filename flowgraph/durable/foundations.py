@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from flowgraph.compiler.graph import Reference
-from flowgraph.durable.work import Work
 from flowgraph.runtime.reading import origins_of
 from flowgraph.runtime.scheduler import Frame, Job
 
@@ -55,11 +54,6 @@ class Foundations:
 
     def resting_on(self, jobs: Iterable[Job]) -> set[Vertex]:
         return _reach((_output(job) for job in jobs), self._above)
-
-
-def effects_resting_on(jobs: set[Job], effects: list[Work[Any]]) -> list[Work[Any]]:
-    shaken = Foundations(vertex for work in effects for vertex in under_effect(work.job)).resting_on(jobs)
-    return [work for work in effects if work.job in jobs or not shaken.isdisjoint(under_effect(work.job))]
 
 
 def _reach(starts: Iterable[Vertex], edges: dict[Vertex, list[Vertex]]) -> set[Vertex]:

@@ -13,7 +13,7 @@ from flowgraph.durable import left_behind
 from flowgraph.durable.edits import Verdict
 from flowgraph.durable.event_log import EventLog
 from flowgraph.durable.exposures import Exposures
-from flowgraph.durable.foundations import effects_resting_on
+from flowgraph.durable.kept import Kept
 from flowgraph.durable.places import place_of, places_around
 from flowgraph.durable.records import (
     BEGUN,
@@ -25,6 +25,7 @@ from flowgraph.durable.records import (
     Stamp,
     describe_failure,
     earlier_place,
+    emptied,
     failure_at,
     is_caught,
     is_effect,
@@ -56,7 +57,7 @@ class Journal(ReadsRecords, FailureKeeper):
         self.lease = lease
         self.records = records
         self.events = events
-        self.kept: dict[str, None] = {}  # the edited steps that stood
+        self.kept = Kept(verdict.reached | verdict.moved)
         self.met: set[str] = set()  # the places of the records that this call has used or made
         self.has_worked = False
         self.lacks_deps = False
@@ -68,18 +69,7 @@ class Journal(ReadsRecords, FailureKeeper):
         self._exposures = Exposures(verdict.exposed, self.met)
         self._replies = Exposures(verdict.replies, self.met)
         self._first: dict[Job, tuple[Work[Any], Stamp]] = {}
-        self._kept_jobs: set[Job] = set()
-        self._around_kept: set[str] = set()
-        self._effects: list[Work[Any]] = []  # those met by a call that might keep something
         self._begun: set[str] = set()
-
-    @property
-    def to_redo(self) -> list[str]:
-        """What `redo` would have to name for the edits that were kept to take effect."""
-        if not self.kept:
-            return []
-        built_on_kept = effects_resting_on(self._kept_jobs, self._effects)
-        return sorted({*self.kept, *self._verdict.reached, *self._verdict.moved, *(w.name for w in built_on_kept)})
 
     def require_deps(self) -> None:
         if self.lacks_deps:  # or else the failure that follows could be caught, and stored for good
@@ -92,7 +82,7 @@ class Journal(ReadsRecords, FailureKeeper):
             self._enter(work, stamp)
         found = records.find(work, stamp)
         if records.by_place and (work.effect or (found and found.effect == Effect.INSIDE)):
-            self._effects.append(work)
+            self.kept.effects.append(work)
         record = found and self._standing(found, work, stamp)
         if not record and self._exposures:
             if work.kind == "tool":  # the reply's other calls find their records first, and are then out of question
@@ -115,8 +105,9 @@ class Journal(ReadsRecords, FailureKeeper):
             self.events.before_work(self.commit_soon)
         current_work.set(work)
         value = await work.perform()
-        if work.job.frames and self.kept:
-            stamp = self._after_inner_runs(work, stamp)
+        if work.job.frames and self.kept and not work.is_free:
+            stamp = self.kept.stamp_for(work, stamp)
+            self.kept.effects += [work] if work.place in records.around_effects else []
         changes, lost = self._changes_for(work, stamp, value)
         if changes and (written := self.commit(changes, flush=work.effect or work.place in records.around_effects)):
             with work.job.off_the_clock():
@@ -138,7 +129,7 @@ class Journal(ReadsRecords, FailureKeeper):
                 self._put(record._replace(standing=Standing.HOLDS))
             return record
         if as_effect:
-            if is_let_go(record, stamp.version, work.job, self._redo):
+            if is_let_go(record, stamp, work.job, self._redo):
                 return None
         elif record.kind == "answer" and stamp.given != record.given:
             return None  # a yes never stands for something that the person did not see
@@ -149,24 +140,8 @@ class Journal(ReadsRecords, FailureKeeper):
         return self._keep(record, work)
 
     def _keep(self, record: Record, work: Work[Any]) -> Record:
-        self._note_kept(work.job, work.name)
+        self.kept.add(work.job, work.name)
         return record if record.standing == Standing.HOLDS else self._put(record._replace(standing=Standing.HOLDS))
-
-    def _note_kept(self, job: Job, name: str) -> None:
-        self.kept[name] = None
-        self._kept_jobs.add(job)
-        self._around_kept.update(places_around(place_of(job)))
-
-    def _after_inner_runs(self, work: Work[Any], stamp: Stamp) -> Stamp:
-        """A later call replays the work without looking inside, so its record must tell if something there was kept."""
-        if work.is_free:
-            return stamp
-        if work.place in self.records.around_effects:
-            self._effects.append(work)
-        if work.place not in self._around_kept:
-            return stamp
-        self._kept_jobs.add(work.job)
-        return stamp._replace(constants="built on kept work")
 
     def _with_other_constants(self, record: Record, work: Work[Any]) -> Record | None:
         """A counter or a time of start would change in every process, so for an effect this alone stops nothing."""
@@ -197,9 +172,8 @@ class Journal(ReadsRecords, FailureKeeper):
         # A renamed agent takes its replies along, or else it would word its tool calls anew.
         elif not (work.kind == "turn" and self._keeps and (record := self._replies.equal(work, stamp))):
             return None
-        self._note_kept(work.job, work.name)
-        # What stays behind only tells that the place's key has been used.
-        self._put(record._replace(standing=Standing.LAPSED, effect=Effect.NONE, definition="", value="null"))
+        self.kept.add(work.job, work.name)
+        self._put(emptied(record))
         if record.effect:
             self.records.around_effects.update(places_around(work.place))
         here = record._replace(place=work.place, step=work.name, nesting=stamp.nesting, serial=work.serial)
@@ -280,6 +254,9 @@ class Journal(ReadsRecords, FailureKeeper):
                 self._begun.add(work.place)
                 record = Stamp.of(work, self.records.digests).record(work, work.place + BEGUN, "begun", "null")
                 changes.append(PutRecord(self.records.run, record))
+                # A redo that has got this far is used up, and the old record must not hide the new effects inside.
+                if (old := self.records.by_place.get(work.place)) and old.standing == Standing.RELEASED:
+                    changes.append(PutRecord(self.records.run, emptied(old)))
         return changes
 
     def _leave_behind(self, work: Work[Any], stamp: Stamp, outcome: Future[Any]) -> None:
@@ -307,7 +284,7 @@ class Journal(ReadsRecords, FailureKeeper):
             self.records.unwritten.append(DropRecord(self.records.run, failure.place))
             return
         if is_stale:
-            self._note_kept(job, job.node.name)
+            self.kept.add(job, job.node.name)
         self.met.add(failure.place)
         job.replayed = True
         raise FailedInside(failure_at(job, self.records.json_of(failure)))
@@ -367,11 +344,20 @@ class Journal(ReadsRecords, FailureKeeper):
             self.run.fail(Failure("store", None, str(self.halt), exception=self.halt))
 
     def retirements(self, *, completed: bool) -> list[Change]:
-        """An effect that was to be redone, and whose place the run has passed by, need not stop a later call."""
-        redone = {record.place for record in self._verdict.redone}
-        return [
-            PutRecord(self.records.run, record._replace(standing=Standing.RETIRED))
-            for place, record in self.records.by_place.items()
-            if record.standing and place not in self.met
-            if (completed if record.standing == Standing.RELEASED else place in redone)
-        ]
+        """Settle the effects that were to be redone, and whose places the run has passed by.
+
+        One that has a successor need not stop a later call. Where a run completes with none, the redo has expired.
+        """
+        passed = [self.records.by_place[record.place] for record in self._verdict.redone]
+        passed = [record for record in passed if record.standing == Standing.ADRIFT]
+        if completed:
+            passed += [record for record in self.records.by_place.values() if record.standing == Standing.RELEASED]
+        if not (passed := [record for record in passed if record.place not in self.met]):
+            return []
+        successors = {sign for work in self.kept.effects for sign in (work.name, work.definition())}
+        changes: list[Change] = []
+        for record in passed:
+            has_expired = completed and successors.isdisjoint([record.step, record.definition])
+            standing = Standing.ADRIFT if has_expired else Standing.RETIRED
+            changes.append(PutRecord(self.records.run, record._replace(standing=standing)))
+        return changes

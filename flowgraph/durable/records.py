@@ -70,6 +70,11 @@ def is_effect(record: Record, work: Work[Any]) -> bool:
     return record.effect == Effect.INSIDE or (record.effect == Effect.OWN and work.effect)
 
 
+def emptied(record: Record) -> Record:
+    """What stays where a record no longer counts, to tell that the place's `Context.key` has been used."""
+    return record._replace(standing=Standing.LAPSED, effect=Effect.NONE, definition="", value="null")
+
+
 def earlier_place(place: str, of: Record | Stamp) -> str:
     return place + EARLIER + digest(of.definition, of.given, of.version, of.constants).hex()
 
@@ -86,9 +91,10 @@ def redo_names(job: Job, name: str, redo: Collection[str]) -> bool:
     return False
 
 
-def is_let_go(record: Record, version: str, job: Job, redo: Collection[str]) -> bool:
+def is_let_go(record: Record, stamp: Stamp, job: Job, redo: Collection[str]) -> bool:
     """Whether the user has allowed a finished effect to be done again."""
-    return version != record.version or record.standing == Standing.RELEASED or redo_names(job, record.step, redo)
+    has_new_version = bool(stamp.definition) and stamp.version != record.version  # a tool that is gone has neither
+    return has_new_version or record.standing == Standing.RELEASED or redo_names(job, record.step, redo)
 
 
 class Format1(ABC):

@@ -66,8 +66,8 @@ class RunResult:
         requests, journal = run.find(Requests), keeper_of(run)
         self.pending: list[Pending] = requests.of(run) if requests else []
         own = journal if isinstance(journal, Journal) and journal.run is run else None
-        self.kept: list[str] = sorted(own.kept) if own else []
-        self.to_redo = own.to_redo if own else []
+        self.kept: list[str] = sorted(own.kept.names) if own else []
+        self.to_redo = own.kept.to_redo() if own else []
 
     @cached_property
     def outputs(self) -> dict[str, Any]:

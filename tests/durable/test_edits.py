@@ -250,10 +250,13 @@ def test_a_renamed_agent_keeps_its_replies_with_its_tool_calls(shop, stored):
     assert (shop.paid, len(shop.model.requests)) == ([1], 2)
 
 
-def test_a_renamed_tool_is_still_a_finished_effect(shop, stored):
-    Flow("clerk", [shop.clerk()]).run("Refund it.", **stored)
-    clerk = shop.clerk().replace(tools=[tool(shop.pay(), name="refund")])
-    assert "redo=['pay']" in refusal(Flow("clerk", [clerk]).run, "Refund it.", **stored)
+@pytest.mark.parametrize("version", [None, 2])
+def test_a_renamed_tool_is_still_a_finished_effect(shop, stored, version):
+    def flow(name):
+        return Flow("clerk", [shop.clerk().replace(tools=[tool(shop.pay(version=version), name=name)])])
+
+    flow("pay").run("Refund it.", **stored)
+    assert "redo=['pay']" in refusal(flow("refund").run, "Refund it.", **stored)
     assert shop.paid == [1]
 
 

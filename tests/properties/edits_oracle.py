@@ -63,8 +63,9 @@ class Effects:
         earlier, tried = self._finished.get(entry.identity), self._unfinished.pop(entry.identity, None)
         if earlier and earlier.is_effect and entry.is_effect and _is_recognisable(earlier, entry):
             self._check_repeat(earlier, entry)
-        if tried and tried.is_effect and entry.is_effect and tried.key != entry.key and _keeps_key(tried, entry):
-            if not (tried.made and self._was_named(tried, entry)):  # or else it may have been stored, and now redone
+        if tried and tried.is_effect and entry.is_effect and _keeps_key(tried, entry):
+            may_be_redone = tried.made and self._was_named(tried, entry)  # it was in doubt, and may have been stored
+            if tried.key != entry.key and not may_be_redone:
                 raise Broken("an unfinished effect got a new key", tried, entry)
         if entry.has_finished:
             self._finished[entry.identity] = entry

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from flowgraph.durable import journal, requests
+from flowgraph.durable import journal, kept, requests
 from properties.edits import play
 from properties.edits_oracle import Broken
 
@@ -25,7 +25,7 @@ def test_random_series_keep_the_rules():
     ("owner", "name", "fault", "rule"),
     [
         (journal, "is_let_go", lambda *_: True, "an effect was repeated|one yes served|without a yes"),
-        (journal.Journal, "_note_kept", lambda *_: None, "not in kept"),
+        (kept.Kept, "add", lambda *_: None, "not in kept"),
         (requests.Question, "given", lambda *_: "the same", "approval of something else"),
     ],
 )
