@@ -38,6 +38,12 @@ class Verdict:
         """Whether the call can go on as if there had been no survey."""
         return self == Verdict()
 
+    @property
+    def in_the_way(self) -> set[str]:
+        """The effects that would stop a call which applied the edits."""
+        adrift = (exposure.record for exposure in self.exposed if exposure.record.standing == Standing.ADRIFT)
+        return {*self.reached, *self.moved, *(record.step for record in adrift)}
+
     def add_troubles(self, other: "Verdict") -> None:
         """For a batch, which is refused as a whole."""
         self.reached |= other.reached

@@ -14,7 +14,7 @@ from flowgraph.durable.edits import Verdict
 from flowgraph.durable.event_log import EventLog
 from flowgraph.durable.exposures import Exposures
 from flowgraph.durable.kept import Kept
-from flowgraph.durable.places import place_of, places_around
+from flowgraph.durable.places import place_of, places_around, rounds_in
 from flowgraph.durable.records import (
     BEGUN,
     FAILED,
@@ -57,7 +57,7 @@ class Journal(ReadsRecords, FailureKeeper):
         self.lease = lease
         self.records = records
         self.events = events
-        self.kept = Kept(verdict.reached | verdict.moved)
+        self.kept = Kept(verdict.in_the_way)
         self.met: set[str] = set()  # the places of the records that this call has used or made
         self.has_worked = False
         self.lacks_deps = False
@@ -354,10 +354,12 @@ class Journal(ReadsRecords, FailureKeeper):
             passed += [record for record in self.records.by_place.values() if record.standing == Standing.RELEASED]
         if not (passed := [record for record in passed if record.place not in self.met]):
             return []
-        successors = {sign for work in self.kept.effects for sign in (work.name, work.definition())}
+        met = self.kept.effects
+        successors = {(sign, rounds_in(work.place)) for work in met for sign in (work.name, work.definition())}
         changes: list[Change] = []
         for record in passed:
-            has_expired = completed and successors.isdisjoint([record.step, record.definition])
+            rounds = rounds_in(record.place)
+            has_expired = completed and successors.isdisjoint([(record.step, rounds), (record.definition, rounds)])
             standing = Standing.ADRIFT if has_expired else Standing.RETIRED
             changes.append(PutRecord(self.records.run, record._replace(standing=standing)))
         return changes

@@ -34,6 +34,11 @@ def _item_tag(frame: Frame) -> str:
     return f"item:{digest(*map(frame_place, frame.item.sources), *tags).hex()}"
 
 
+def rounds_in(place: str) -> tuple[str, ...]:
+    """Which round of each loop, and which turn of each swarm, it lies in."""
+    return tuple(part for part in place.split("/") if part.startswith("round:"))
+
+
 def places_around(place: str) -> Iterator[str]:
     """The places that it lies under, innermost first."""
     while place := place.rpartition("/")[0]:
