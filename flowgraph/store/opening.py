@@ -1,5 +1,7 @@
 """From the option `store` to an open `Store`."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import re
@@ -8,15 +10,16 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-import platformdirs
+from typing import TYPE_CHECKING
 
 from flowgraph.common.errors import StoreError
 from flowgraph.common.forks import after_fork
 from flowgraph.runtime.executors import on_thread
 from flowgraph.runtime.options import StorePath
 from flowgraph.store.interface import Store
-from flowgraph.store.sqlite import SQLiteStore
+
+if TYPE_CHECKING:
+    from flowgraph.store.sqlite import SQLiteStore
 
 # `Path` folds the two slashes into one. A scheme has two letters or more, so that `C:/runs.db` is a path.
 _ADDRESS = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.:_-]+):[/\\]")
@@ -27,6 +30,8 @@ _open: dict[Path, SQLiteStore] = {}
 def store_path(store: StorePath) -> Path:
     """`True` is the default store, under `FLOWGRAPH_HOME` or the user's state folder."""
     if store is None or isinstance(store, bool):
+        import platformdirs
+
         store = Path(os.environ.get("FLOWGRAPH_HOME") or platformdirs.user_state_path("flowgraph")) / "runs.db"
     if not isinstance(store, str | os.PathLike):
         raise StoreError(f"A store is True or the path of a file, such as 'runs.db', not {type(store).__name__}.")
@@ -42,6 +47,8 @@ def store_path(store: StorePath) -> Path:
 @contextmanager
 def open_store(store: StorePath, *, create: bool = True) -> Iterator[Store]:
     """This blocks. Code on an event loop uses `leased`."""
+    from flowgraph.store.sqlite import SQLiteStore  # a run without a store does not wait for its libraries
+
     path = store_path(store)
     if not create and not path.exists():
         raise StoreError(f"There is no store at {path}.")

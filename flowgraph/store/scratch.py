@@ -1,12 +1,12 @@
 """Counts that may not fit in memory."""
 
-import sqlite3
-
 
 class DiskCounter:
     """It lives in a private temporary database, which SQLite moves to the disk as it grows and deletes on `close`."""
 
     def __init__(self) -> None:
+        import sqlite3
+
         self._connection = sqlite3.connect("", check_same_thread=False)
         self._connection.execute("PRAGMA cache_size = -16384")  # in KB
         self._connection.execute("CREATE TABLE counts (name TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID")
