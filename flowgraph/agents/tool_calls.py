@@ -57,6 +57,8 @@ class ToolUse(Work[_Outcome]):
     @property
     def data(self) -> Any:
         """Its answer, apart from flowgraph's wording."""
+        if self.tool and self.tool.ends_turn:
+            return None  # it has no record, and its answer follows from the call
         return self.text if self._refusal is None else [self._refusal.reason]
 
     def definition(self) -> str:

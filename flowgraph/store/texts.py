@@ -50,7 +50,7 @@ class Packer:
         if len(text) < LONG:
             return text
         pieces = _STRING.split(text)
-        pieces[1::2] = map(self._set_apart, pieces[1::2])
+        pieces[1::2] = [self._set_apart(string) if len(string) >= LONG else string for string in pieces[1::2]]
         return self._set_apart("".join(pieces))
 
     def value(self, value: Any) -> str:
