@@ -51,6 +51,5 @@ class Exposures:
                 while filed and (first := next(iter(filed))) in self._met:
                     del filed[first]  # so that a wide fan-out does not read past them again for each item
                 for record, _, only_if_moved in filed.values():
-                    is_open = record.place not in self._met and record.version == stamp.version
-                    if is_open and not (only_if_moved and record.nesting == stamp.nesting):
+                    if record.place not in self._met and not (only_if_moved and record.nesting == stamp.nesting):
                         yield record

@@ -16,6 +16,7 @@ from flowgraph.durable.exposures import Exposures
 from flowgraph.durable.kept import Kept
 from flowgraph.durable.places import place_of, places_around, rounds_in
 from flowgraph.durable.records import (
+    APPROVAL,
     BEGUN,
     FAILED,
     INSIDE,
@@ -96,6 +97,8 @@ class Journal(ReadsRecords, FailureKeeper):
                     raise self._refuse(EditError("unreadable", [work.name], cause=str(error))) from error
         if records.by_place:
             work.generation = records.generation_for(work, found)
+            if found and found.effect and found.standing != Standing.RELEASED:
+                self._lapse_approval_of(found)
         if work.effect:
             work.on_left_behind = partial(self._leave_behind, work, stamp)
         if not work.is_free:
@@ -178,6 +181,12 @@ class Journal(ReadsRecords, FailureKeeper):
             self.records.around_effects.update(places_around(work.place))
         here = record._replace(place=work.place, step=work.name, nesting=stamp.nesting, serial=work.serial)
         return self._put(here._replace(standing=Standing.HOLDS))
+
+    def _lapse_approval_of(self, call: Record) -> None:
+        """One yes is good for one call. The survey cannot see to that inside a function that has not finished."""
+        if answer := self.records.by_place.get(call.place + APPROVAL):
+            self._put(answer._replace(standing=Standing.LAPSED))
+            self._put(call._replace(standing=Standing.RELEASED))
 
     def _refuse(self, error: EditError) -> EditError:
         self.halt = error
