@@ -41,8 +41,8 @@ class Exposures:
         return next(self._matches(work, stamp, ""), None)
 
     def equal(self, work: Work[Any], stamp: Stamp) -> Record | None:
-        """One that is alike, and was also given the same values."""
-        return next(self._matches(work, stamp, stamp.given), None)
+        """One that is alike, and also has the same version and was given the same values."""
+        return next((r for r in self._matches(work, stamp, stamp.given) if r.version == stamp.version), None)
 
     def _matches(self, work: Work[Any], stamp: Stamp, given: str) -> Iterator[Record]:
         for under in (*places_around(work.place), ""):

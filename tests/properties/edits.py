@@ -225,7 +225,9 @@ class Series:
         try:
             return await running, None, has_struck
         except RunError as error:
-            return None if world.is_dead else error.result, error, has_struck or (is_full and "cut" in str(error))
+            errors = [error, *(shown.get("error") for shown in error.result.trace["steps"])]
+            has_struck |= is_full and "cannot be used: cut" in str(errors)
+            return None if world.is_dead else error.result, error, has_struck
         except asyncio.CancelledError:
             return None, None, True
         except StoreError:
