@@ -218,7 +218,8 @@ class Journal(ReadsRecords, FailureKeeper):
             lost = self.halt = StoreError(f"{error} The store knows that '{work.name}' ran, and will not repeat it.")
             kind, text = UNSTORABLE, "null"
         if text is None:
-            return [], None
+            old = records.by_place.get(place)  # where a person has refused a redo, that refusal is now what stands
+            return [PutRecord(records.run, emptied(old))] if old and old.standing == Standing.RELEASED else [], None
         self.met.add(place)
         self.has_worked = True
         changes: list[Change] = []
