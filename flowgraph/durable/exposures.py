@@ -26,6 +26,7 @@ class Exposures:
     def __init__(self, exposures: Iterable[Exposure], met: set[str]) -> None:
         """`met` grows with the places of the records that the call uses, which are then no longer in question."""
         self._met = met
+        self._changed: set[str] = set()  # the places under which the call has replaced a record
         self._filed: dict[tuple[str, str, str], dict[str, Exposure]] = {}
         for exposure in exposures:
             record = exposure.record
@@ -35,6 +36,10 @@ class Exposures:
 
     def __bool__(self) -> bool:
         return bool(self._filed)
+
+    def note_replaced(self, place: str) -> None:
+        """What follows that work may now get other items, which no survey saw coming."""
+        self._changed.update(places_around(place))
 
     def alike(self, work: Work[Any], stamp: Stamp) -> Record | None:
         """One with the same name or the same code as the work."""
@@ -51,5 +56,6 @@ class Exposures:
                 while filed and (first := next(iter(filed))) in self._met:
                     del filed[first]  # so that a wide fan-out does not read past them again for each item
                 for record, _, only_if_moved in filed.values():
-                    if record.place not in self._met and not (only_if_moved and record.nesting == stamp.nesting):
+                    is_undisturbed = only_if_moved and record.nesting == stamp.nesting and under not in self._changed
+                    if record.place not in self._met and not is_undisturbed:
                         yield record

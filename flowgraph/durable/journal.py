@@ -86,6 +86,8 @@ class Journal(ReadsRecords, FailureKeeper):
             self.kept.effects.append(work)
         record = found and self._standing(found, work, stamp)
         if not record and self._exposures:
+            if found and work.kind != "answer":
+                self._exposures.note_replaced(work.place)
             if work.kind == "tool":  # the reply's other calls find their records first, and are then out of question
                 await asyncio.sleep(0)
             record = self._moved_here(work, stamp)
