@@ -164,8 +164,9 @@ class Flow(DrawableFlow):
             deque(batch.iterate(), maxlen=0)
 
     async def aresume(
-        self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any
+        self, run_id: str, store: StorePath = None, answers: Mapping[str, Any] | None = None, **options: Any
     ) -> Result | Any:
+        store = store or self.defaults.get("store") or True
         async with leased(store, create=False) as lease:
             task, tasks, options = await lease.store.call(what_to_resume, lease.store, run_id, options)
             options |= {"store": store, "run_id": run_id, "answers": answers}
@@ -175,11 +176,12 @@ class Flow(DrawableFlow):
                 return [result async for result in batch.aiterate()]
 
     def resume(
-        self, run_id: str, store: StorePath = True, answers: Mapping[str, Any] | None = None, **options: Any
+        self, run_id: str, store: StorePath = None, answers: Mapping[str, Any] | None = None, **options: Any
     ) -> Result | Any:
         """Carry a stored run on. `answers` maps a pending request's id or name to `True`, `False` or `Reject`.
 
-        Given the id of a batch, it gives the list that `map` would.
+        Given the id of a batch, it gives the list that `map` would. `store` is by default the one in `defaults`, or
+        else the default store.
         """
         return run_sync(self.aresume(run_id, store, answers, **options))
 

@@ -154,7 +154,7 @@ class Each(Block):
             if source.status == "completed" or (source.owner_catches and source.status == "failed"):
                 yield list(self._items_of(found, source, levels, start, job))
         if feed.status != "completed":
-            raise Interrupt("cancelled")
+            raise Interrupt(feed.status if feed.status in ("paused", "stopped") else "cancelled")
 
     def _items(self, found: Found, levels: int, so_far: Item, job: Job) -> Iterator[_Lot]:
         """Take `levels` of lists apart, fan-outs first."""

@@ -142,7 +142,7 @@ class _Pass:
 
 def run_batch(invocation: Invocation, batch: Batch, command: ThisCommand, answers: Answers | None = None) -> int:
     flow, options = invocation.load()
-    rows = batch.tasks.rows(task_fields(flow) | ({batch.key} if batch.key else set()))
+    rows = batch.tasks.rows(task_fields(flow))
     tasks = _Tasks(rows)
     if _over_the_task(flow) and len(tasks) and all(isinstance(task, dict | str) for task in tasks):
         raise InputError(
@@ -197,7 +197,8 @@ def _refuse_other_columns(invocation: Invocation, tasks: _Tasks, path: str) -> N
         done = (task_of(run, Unpacker(store)) for run in store.runs_of(batch, but=("failed", "waiting")))
         before = next((tuple(task) for task in done if isinstance(task, dict)), None)
     now = next((tuple(task) for task in tasks if isinstance(task, dict)), None)
-    if before and now and not any(isinstance(task, dict) and tuple(task) == before for task in tasks):
+    shape = list if batch.format == 1 else sorted  # only there does the order of a row's fields count
+    if before and now and not any(isinstance(task, dict) and shape(task) == shape(before) for task in tasks):
         raise InputError(
             f"The batch {invocation.run_id} ran with the columns {', '.join(before)}, and {path} is now read as "
             f"{', '.join(now)}. Every row would run again, effects included. Put the columns back, or start a "
@@ -207,7 +208,7 @@ def _refuse_other_columns(invocation: Invocation, tasks: _Tasks, path: str) -> N
 
 def _check_keys(rows: Rows, key: str, path: str) -> None:
     """Before any task starts, and by line."""
-    with TaskNames("", key, None, by_images=False, in_memory=False) as names:
+    with TaskNames("", key, None, format_1=False, in_memory=False) as names:
         for row in rows:
             try:
                 if not row.fault:

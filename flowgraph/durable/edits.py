@@ -30,6 +30,7 @@ class Verdict:
     pinned_by_effects: set[str] = field(default_factory=set)  # an answer holds only in a call that keeps
     exposed: list[Exposure] = field(default_factory=list)
     replies: list[Exposure] = field(default_factory=list)  # those that called a tool whose record is stranded
+    renamed: list[Exposure] = field(default_factory=list)  # work that is no effect, and whose step is gone
     marked: list[Record] = field(default_factory=list)  # to be written before the call begins
     redone: list[Record] = field(default_factory=list)
 
@@ -162,16 +163,17 @@ class _Judge:
             for sign in {*_names_in(job), *(visit.stamp.definition for visit in self._survey.visits.get(job, ()))}:
                 successors.setdefault(sign, []).append(job)
         harmless, callers = self._harmless_names(jobs), set()
+        present = set(self._root.body.names()) if stranded else set()
         for record in stranded:
             if canonical(record.step) in self._redo:
                 verdict.redone.append(record)
                 for job in (*successors.pop(record.step, ()), *successors.pop(record.definition, ())):
                     yield _Anchor(job, record, self._visits_within(job), is_redone=True, is_hidden=True)
                 continue
-            verdict.exposed.append(Exposure(record))
             callers.add(record.place.rpartition("/")[0])
             # An earlier call has gone on without one that is adrift, so only work like it is a reason to stop.
             has_successor = record.step in successors or record.definition in successors
+            verdict.exposed.append(Exposure(record, has_vanished=not has_successor and record.step not in present))
             may_return = has_successor or (may_have_effects and record.standing == Standing.HOLDS)
             if may_return and (record.step not in harmless or record.effect == Effect.INSIDE):
                 verdict.moved.add(record.step)
@@ -227,7 +229,17 @@ class _Judge:
         holding = [anchor for anchor in standing if anchor.is_hidden or is_reached(anchor)]
         verdict.pinned = self._pinned_by(holding, freed)
         verdict.pinned_by_effects = self._pinned_by([anchor for anchor in holding if not anchor.is_answer], freed)
+        if holding and self._new:
+            verdict.renamed = list(self._without_a_step())
         verdict.exposed += self._exposures([anchor for anchor in standing if not anchor.is_answer], freed)
+
+    def _without_a_step(self) -> Iterator[Exposure]:
+        """An anchor may have been built on one of these, under the name that its step had then."""
+        places = {place_of(job) for job in self._root.walk() if not job.node.step.exports}
+        for record in self._survey.records.by_place.values():
+            is_work = record.kind in ("turn", "tool", "function", "output") and "!" not in record.place
+            if is_work and not (record.effect or record.standing) and places.isdisjoint(_own_and_around(record)):
+                yield Exposure(record)
 
     def _below(self, anchors: Iterable[_Anchor]) -> set[Job]:
         return self._graph.jobs_below(vertex for anchor in anchors for vertex in anchor.footing)

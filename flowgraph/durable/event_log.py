@@ -46,8 +46,8 @@ class EventLog(Listener):
             entry = self._packed(entry)
         self._seq = feed.seq
         self._entries.append(entry)
-        if self._commit and not (self._timer or self._closed):
-            self._timer = self._run.loop.call_later(_SECONDS_A_CHUNK, self._on_timer)
+        if self._commit and not self._timer:
+            self._write_soon()
 
     def _packed(self, entry: Entry) -> Entry:
         """The entry with the run's data set apart as packed JSON, and its errors fit to be stored."""
@@ -84,7 +84,12 @@ class EventLog(Listener):
         if self._entries and now >= self._due:
             self._due = max(self._due, now - _CHUNKS_IN_A_BURST * _SECONDS_A_CHUNK) + _SECONDS_A_CHUNK
             commit(self.take())
-        elif self._entries and not (self._timer or self._closed):
+        elif self._entries and not self._timer:
+            self._write_soon()
+
+    def _write_soon(self) -> None:
+        # A step that blocks the run's loop with a sync call reports from another loop, and no timer could fire then.
+        if not self._closed and asyncio.get_running_loop() is self._run.loop:
             self._timer = self._run.loop.call_later(_SECONDS_A_CHUNK, self._on_timer)
 
     def _on_timer(self) -> None:

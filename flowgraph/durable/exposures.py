@@ -20,6 +20,7 @@ class Exposure(NamedTuple):
     record: Record
     under: str = ""  # where that could happen
     only_if_moved: bool = False  # nothing is known to have changed, so only other blocks around it would be a sign
+    has_vanished: bool = False  # no step has its name or its code any more
 
 
 class Exposures:
@@ -28,8 +29,11 @@ class Exposures:
         self._met = met
         self._changed: set[str] = set()  # the places under which the call has replaced a record
         self._filed: dict[tuple[str, str, str], dict[str, Exposure]] = {}
+        self._vanished: dict[str, list[Record]] = {}  # by what they were given
         for exposure in exposures:
             record = exposure.record
+            if exposure.has_vanished:
+                self._vanished.setdefault(record.given, []).append(record)
             for sign in (record.step, record.definition):
                 for given in ("", record.given):
                     self._filed.setdefault((exposure.under, sign, given), {})[record.place] = exposure
@@ -49,13 +53,17 @@ class Exposures:
         """One that is alike, and also has the same version and was given the same values."""
         return next((r for r in self._matches(work, stamp, stamp.given) if r.version == stamp.version), None)
 
+    def vanished_with_input(self, stamp: Stamp) -> Record | None:
+        """One whose step may have become the work's, by a new name and new code at once."""
+        return next((record for record in self._vanished.get(stamp.given, ()) if record.place not in self._met), None)
+
     def _matches(self, work: Work[Any], stamp: Stamp, given: str) -> Iterator[Record]:
         for under in (*places_around(work.place), ""):
             for sign in (work.name, stamp.definition):
                 filed = self._filed.get((under, sign, given), {})
                 while filed and (first := next(iter(filed))) in self._met:
                     del filed[first]  # so that a wide fan-out does not read past them again for each item
-                for record, _, only_if_moved in filed.values():
+                for record, _, only_if_moved, _ in filed.values():
                     is_undisturbed = only_if_moved and record.nesting == stamp.nesting and under not in self._changed
                     if record.place not in self._met and not is_undisturbed:
                         yield record

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
@@ -35,7 +35,7 @@ from flowgraph.durable.records import (
 )
 from flowgraph.durable.refusals import EditError
 from flowgraph.durable.work import PutOff, Work, current_work, keeper_of
-from flowgraph.runtime.outcome import FailedInside, Failure
+from flowgraph.runtime.outcome import FailedInside, Failure, Interrupt
 from flowgraph.runtime.run import Run
 from flowgraph.runtime.scheduler import FailureKeeper, Job
 from flowgraph.runtime.usage import Usage
@@ -69,8 +69,12 @@ class Journal(ReadsRecords, FailureKeeper):
         self._spent_before = spent
         self._exposures = Exposures(verdict.exposed, self.met)
         self._replies = Exposures(verdict.replies, self.met)
+        self._renamed = Exposures(verdict.renamed, self.met)
         self._first: dict[Job, tuple[Work[Any], Stamp]] = {}
         self._begun: set[str] = set()
+        self._running: dict[Work[Any], Stamp] = {}  # the effects that are under way
+        self._outliving: dict[Work[Any], Future[Any]] = {}  # the async ones that were when the call ended
+        self._owes_flush = False
 
     def require_deps(self) -> None:
         if self.lacks_deps:  # or else the failure that follows could be caught, and stored for good
@@ -91,6 +95,8 @@ class Journal(ReadsRecords, FailureKeeper):
             if work.kind == "tool":  # the reply's other calls find their records first, and are then out of question
                 await asyncio.sleep(0)
             record = self._moved_here(work, stamp)
+        if not (record or found or work.effect) and self._renamed and self._keeps and self._is_pinned(work.place):
+            record = self._take_over(self._renamed.equal(work, stamp), work, stamp)
         if record:
             try:
                 return self._replay(record, work)
@@ -102,14 +108,14 @@ class Journal(ReadsRecords, FailureKeeper):
             if found and found.effect and found.standing != Standing.RELEASED:
                 self._lapse_approval_of(found)
         if work.effect:
-            work.on_left_behind = partial(self._leave_behind, work, stamp)
+            work.on_left_behind = partial(self._leave_behind, work, stamp, finish=work.from_function)
         if not work.is_free:
             if records.format_1 and work.kind != "answer" and (put_off := work.job.find(PutOff)):
                 raise put_off.error
             self.has_worked = True
             self.events.before_work(self.commit_soon)
         current_work.set(work)
-        value = await work.perform()
+        value = await (self._perform_effect(work, stamp) if work.effect else work.perform())
         if work.job.frames and self.kept and not work.is_free:
             stamp = self.kept.stamp_for(work, stamp)
             self.kept.effects += [work] if work.place in records.around_effects else []
@@ -120,6 +126,27 @@ class Journal(ReadsRecords, FailureKeeper):
         if lost:
             raise lost
         return value
+
+    async def _perform_effect(self, work: Work[T], stamp: Stamp) -> T:
+        self._running[work] = stamp
+        try:
+            value = await work.perform()
+        except BaseException as error:
+            if outcome := self._outliving.get(work):
+                outcome.set_exception(error)
+            raise
+        finally:
+            del self._running[work]
+        if outcome := self._outliving.get(work):
+            outcome.set_result(value)
+            raise Interrupt("cancelled")
+        return value
+
+    def leave_running_effects_behind(self) -> None:
+        """An async function may put its cancellation off until after the call has ended, and finish after all."""
+        for work, stamp in tuple(self._running.items()):
+            self._outliving[work] = Future()
+            self._leave_behind(work, stamp, self._outliving[work], lambda value: value)
 
     def _standing(self, record: Record, work: Work[Any], stamp: Stamp) -> Record | None:
         """The record to replay, or `None` if the work is to be done again."""
@@ -174,8 +201,16 @@ class Journal(ReadsRecords, FailureKeeper):
             record = self._exposures.equal(work, stamp)
             if not (record and self._keeps):
                 raise self._refuse(EditError("moved" if record else "unmatched", [(record or alike).step]))
+            return self._take_over(record, work, stamp)
+        if work.effect and (vanished := self._exposures.vanished_with_input(stamp)):
+            raise self._refuse(EditError("replaced", [vanished.step], [work.name]))
         # A renamed agent takes its replies along, or else it would word its tool calls anew.
-        elif not (work.kind == "turn" and self._keeps and (record := self._replies.equal(work, stamp))):
+        if work.kind == "turn" and self._keeps:
+            return self._take_over(self._replies.equal(work, stamp), work, stamp)
+        return None
+
+    def _take_over(self, record: Record | None, work: Work[Any], stamp: Stamp) -> Record | None:
+        if record is None:
             return None
         self.kept.add(work.job, work.name)
         self._put(emptied(record))
@@ -271,9 +306,9 @@ class Journal(ReadsRecords, FailureKeeper):
                     changes.append(PutRecord(self.records.run, emptied(old)))
         return changes
 
-    def _leave_behind(self, work: Work[Any], stamp: Stamp, outcome: Future[Any]) -> None:
+    def _leave_behind(self, work: Work[Any], stamp: Stamp, outcome: Future[Any], finish: Callable[[Any], Any]) -> None:
         def changes(returned: Any) -> list[Change]:
-            return self._changes_for(work, stamp, work.from_function(returned))[0]
+            return self._changes_for(work, stamp, finish(returned))[0]
 
         left_behind.record_later(self.lease, self.run.id, work.name, outcome, changes)
 
@@ -330,13 +365,14 @@ class Journal(ReadsRecords, FailureKeeper):
         """Gives what to await, unless the changes are written already."""
         if self.records.unwritten:
             changes, self.records.unwritten = [*self.records.unwritten, *changes], []
+        flush, self._owes_flush = flush or self._owes_flush, False
         try:
             written = self.lease.store.commit(changes, flush)
         except StoreError as error:
             self.halt = error
             raise
         if written:
-            written.add_done_callback(self._note_outcome)
+            written.add_done_callback(partial(self._note_outcome, changes if flush else ()))
         return written
 
     def commit_soon(self, changes: Sequence[Change]) -> None:
@@ -347,9 +383,12 @@ class Journal(ReadsRecords, FailureKeeper):
         except StoreError:
             self._fail_if_halted()
 
-    def _note_outcome(self, written: asyncio.Future[None]) -> None:
+    def _note_outcome(self, must_be_kept: Sequence[Change], written: asyncio.Future[None]) -> None:
         if not written.cancelled() and isinstance(error := written.exception(), StoreError):
             self.halt = error
+            # The store may be free again by the end of the call, and an effect that it lacks would be repeated.
+            self.records.unwritten += must_be_kept
+            self._owes_flush |= bool(must_be_kept)
 
     def _fail_if_halted(self) -> None:
         if self.halt:

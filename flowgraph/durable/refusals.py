@@ -6,7 +6,7 @@ from typing import Literal
 
 from flowgraph.common.errors import StoreError
 
-Trouble = Literal["reached", "moved", "unmatched", "unstorable", "unreadable", "format 1"]
+Trouble = Literal["reached", "moved", "unmatched", "replaced", "unstorable", "unreadable", "format 1"]
 
 _MOST_NAMES = 8
 
@@ -48,6 +48,12 @@ class EditError(StoreError):
                     "with another input. That may be the same effect again."
                 )
                 ways = {redo: "lets it run, unless you would rather take the edit back"}
+            case "replaced":
+                what = (
+                    f"{effects} has already had its effect in this run, and an edit has removed it. Now "
+                    f"{_listed(self.edited)} is about to run with the same input. That may be the same effect again."
+                )
+                ways = {redo: "lets it run, unless you would rather give the step its old name back"}
             case "unstorable":
                 what = f"{effects} has already had its effect in this run, but its output could not be stored."
                 ways = {redo: "does it again", keep: "goes on with None as its output"}

@@ -58,6 +58,12 @@ class Past:
             records.format_1 = plugins.format_1().OldRecords(store, stored, records)
         return cls(stored, records, task_of(stored, texts), texts.column(stored.settings), store.last_events(stored))
 
+    def restore_task(self, root: Frame) -> bool:
+        """If the task is the same, give the frame the stored one, whose keys may be in another order."""
+        if is_same := is_same_task(root.task, self.task, self.stored.format):
+            root.input = root.task = self.task
+        return is_same
+
     @property
     def is_unfinished(self) -> bool:
         """Whether a call has something to finish: an answer to act on, or a step that failed or was killed."""
@@ -135,6 +141,8 @@ class StoredCall:
             raise StoreError(f"There is no run '{run.id}' in {store.name}, so it has no requests to answer.")
         elif not seat:
             check_redo(self._root, set())
+            if await store.call_briefly(store.batch, run.id):
+                raise StoreError(f"A batch has the id '{run.id}'. Give this run another.")
         number, stored = await store.call_briefly(store.claim, run.id, self._lease.name, if_new)
         try:
             if stored is None:
@@ -155,9 +163,7 @@ class StoredCall:
         root, seat, stored = self._root, self._seat, past.stored
         run, options = root.run, root.run.options
         self._past = past
-        if is_same_task(root.task, past.task, stored.format):
-            root.input = root.task = past.task  # its keys may be in another order
-        elif not (seat and seat.is_keyed):
+        if not (past.restore_task(root) or (seat and seat.is_keyed)):
             raise StoreError(f"The run '{run.id}' was started with another task: {brief(past.task)}. Use a new run_id.")
         if not seat:
             check_redo(root, past.names)
@@ -214,6 +220,7 @@ class StoredCall:
         journal, past, store = self.journal, self._past, self._lease.store
         run, number = journal.run, journal.records.run
         self.events.close()
+        journal.leave_running_effects_behind()
         changes: list[rows.Change] = []
         packed = None
         is_replay = past and past.stored.status == status == "completed" and self._is_as_before

@@ -207,8 +207,8 @@ class Batch(Generic[R]):
         self._names = exits.enter_context(self._task_names())
 
     def _task_names(self) -> TaskNames:
-        by_images = not (self._record and self._record.is_of_format_1)
-        return TaskNames(self._id, self.key, self.images_by_task, by_images=by_images, in_memory=self.whole)
+        format_1 = bool(self._record and self._record.is_of_format_1)
+        return TaskNames(self._id, self.key, self.images_by_task, format_1=format_1, in_memory=self.whole)
 
     def _named_tasks(self) -> Iterator[Task]:
         with self._task_names() as names:

@@ -12,7 +12,7 @@ from flowgraph.durable.edits import Verdict
 from flowgraph.durable.requests import record_answers
 from flowgraph.durable.run_rows import RunColumns, Seat, stored_origin, task_of
 from flowgraph.durable.stored_call import Past, check_redo, survey
-from flowgraph.runs.batch_tasks import Key, Task
+from flowgraph.runs.batch_tasks import Key, Task, is_named_by
 from flowgraph.runtime.run import Run
 from flowgraph.runtime.scheduler import Frame
 from flowgraph.store import rows
@@ -60,16 +60,17 @@ class BatchRecord:
         before = self._before = await store.call(store.claim_batch, self._id, self._lease.name, [self._row(0, 0)])
         self._is_held = True
         self._edition, self._settled = (before.edition + 1, before.settled) if before else (1, 0)
-        if not (before and before.edition):
-            return key
+        if not before or not (before.settled or await store.call(next, store.runs_of(before), None)):
+            return key  # no task has a name yet
         settings = settings_of(store, before)
         self._settings |= {"origin": self._settings["origin"] or settings["origin"], "key": settings["key"]}
-        if are_stored or named == settings["key"] or (key is None and isinstance(settings["key"], str)):
+        is_same = named == settings["key"] and (not callable(key) or await self._gives_the_same_names(key, before))
+        if are_stored or is_same or (key is None and isinstance(settings["key"], str)):
             return key or settings["key"]
         had = (
             "no key"
             if settings["key"] is None
-            else "a function as its key"
+            else f"{'another' if callable(key) else 'a'} function as its key"
             if settings["key"] == _A_FUNCTION
             else f"the key '{settings['key']}'"
         )
@@ -77,6 +78,13 @@ class BatchRecord:
             f"The batch '{self._id}' began with {had}. Under another, every task would be new and would run again, "
             "effects included. Give it the same, or start a new batch under another run id."
         )
+
+    async def _gives_the_same_names(self, key: Callable[[Any], Any], before: StoredBatch) -> bool:
+        tasks = stored_tasks(self._store, before)
+        while page := await self._store.call(list, islice(tasks, _PAGE)):
+            if not all(is_named_by(key, task) for task in page):
+                return False
+        return True
 
     def _row(self, edition: int, settled: int) -> rows.PutBatch:
         return rows.PutBatch(self._id, time.time(), edition, settled, self._size, sealed(json.dumps(self._settings)))
@@ -102,7 +110,8 @@ class BatchRecord:
             ):
                 for task, past in page:
                     if past:
-                        verdict = await survey(past, frame_for(task))
+                        past.restore_task(root := frame_for(task))
+                        verdict = await survey(past, root)
                         whole.add_troubles(verdict)
                         is_plain &= verdict.is_plain
                         is_finishing |= past.is_unfinished
@@ -110,8 +119,15 @@ class BatchRecord:
         check_redo(trial, names)
         if refusal := whole.refusal(keep=trial.run.options.keep, finishing=is_finishing):
             raise refusal
-        is_keyed = self._settings["key"] is not None
-        return Seat(self._id, 0, self._edition, is_keyed, is_finishing, before is None, is_plain and tasks is not None)
+        return Seat(
+            self._id,
+            position=0,
+            edition=self._edition,
+            is_keyed=self._settings["key"] is not None,
+            is_finishing=is_finishing,
+            is_new=before is None,
+            is_unedited=is_plain and tasks is not None,
+        )
 
     def _pasts(self, tasks: Iterable[Task]) -> list[tuple[Task, Past | None]]:
         found = [(task, self._store.run(task.run_id)) for task in tasks]

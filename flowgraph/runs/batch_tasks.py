@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from flowgraph.store.scratch import DiskCounter
 from flowgraph.syntax import did_you_mean, nearest
-from flowgraph.values.digests import digest
+from flowgraph.values.digests import digest, digest_in_any_order
 from flowgraph.values.file import File
 from flowgraph.values.text import brief, fields_of
 
@@ -28,9 +28,9 @@ class TaskNames:
     """A task is known by its key, or else by all that it is given and its number among equal tasks."""
 
     def __init__(
-        self, batch: str, key: Key | None, images: Sequence[Any] | None, *, by_images: bool, in_memory: bool
+        self, batch: str, key: Key | None, images: Sequence[Any] | None, *, format_1: bool, in_memory: bool
     ) -> None:
-        self._batch, self._key, self._images, self._by_images = batch, key, images, by_images
+        self._batch, self._key, self._images, self._format_1 = batch, key, images, format_1
         self._counts: Counter[str] | DiskCounter = Counter() if in_memory else DiskCounter()
 
     def __enter__(self) -> Self:
@@ -48,9 +48,11 @@ class TaskNames:
         images = own if isinstance(own, list) else [own] if own else []
         if self._key is not None:
             called = called or f"The task at index {index}"
-            name = digest("key", identity := _key_of(value, self._key, called)).hex()
+            name = _name_for(identity := _key_of(value, self._key, called))
+        elif self._format_1:
+            name = digest(value).hex()[:12]
         else:
-            name = digest(value, *map(_content_of, images if self._by_images else ())).hex()[:12]
+            name = digest_in_any_order(value, *map(_content_of, images)).hex()[:12]
         if (number := self._count(name)) > 1 and self._key is not None:
             raise ValueError(f"{called} has the key {brief(identity)}, as an earlier one does.")
         return Task(f"{self._batch}/{name}-{number}", value, images)
@@ -60,6 +62,18 @@ class TaskNames:
             return self._counts.add(name)
         self._counts[name] += 1
         return self._counts[name]
+
+
+def is_named_by(key: Callable[[Any], Any], task: Task) -> bool:
+    """Whether a stored task got its name from that key."""
+    try:
+        return task.run_id.endswith(f"/{_name_for(key(task.value))}-1")
+    except Exception:  # the key that named it did not raise
+        return False
+
+
+def _name_for(identity: Any) -> str:
+    return digest_in_any_order("key", identity).hex()
 
 
 def _key_of(task: Any, key: Key, called: str) -> Any:

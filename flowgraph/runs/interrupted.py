@@ -4,15 +4,14 @@ A notebook's cell builds its flow anew each time, so calls are compared by what 
 """
 
 import asyncio
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from typing import Any
 
 from flowgraph.common.forks import after_fork
+from flowgraph.runtime import ctrl_c
 from flowgraph.runtime.bridge import CTRL_C, enclosing_job
 from flowgraph.runtime.options import Options
 from flowgraph.runtime.run import new_run_id
@@ -41,11 +40,12 @@ def carrying_on(options: Options, what_it_runs: Callable[[], Any]) -> Iterator[O
     if run_id := _interrupted and _take(call(), options.deps):
         print(f"Carrying on the run {run_id}, which was interrupted. To start afresh, give a run_id.", file=sys.stderr)
     run_id = run_id or new_run_id()
-    with _counting_ctrl_c() as was_pressed:
+    presses = ctrl_c.presses()
+    with ctrl_c.counting():
         try:
             yield replace(options, run_id=run_id)
         except (KeyboardInterrupt, asyncio.CancelledError) as error:
-            if isinstance(error, KeyboardInterrupt) or CTRL_C in error.args or was_pressed():
+            if isinstance(error, KeyboardInterrupt) or CTRL_C in error.args or ctrl_c.presses() > presses:
                 _interrupted.append((call(), options.deps, run_id))
                 del _interrupted[:-_MOST_REMEMBERED]
             raise
@@ -58,35 +58,3 @@ def _take(call: bytes, deps: Any) -> str | None:
                 del _interrupted[number]
                 return run_id
     return None
-
-
-class _CountingHandler:
-    """Stands in front of the handler of SIGINT while any call needs it."""
-
-    def __init__(self, behind: Callable[..., Any]) -> None:
-        self.behind = behind
-        self.presses = self.users = 0
-
-    def __call__(self, *arguments: Any) -> None:
-        self.presses += 1
-        self.behind(*arguments)
-
-
-@contextmanager
-def _counting_ctrl_c() -> Iterator[Callable[[], bool]]:
-    """`asyncio.run` and Jupyter answer Ctrl-C by cancelling the task, which looks just like a timeout's doing."""
-    present = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(present):
-        yield lambda: False
-        return
-    handler = present if isinstance(present, _CountingHandler) else _CountingHandler(present)
-    before, behind = handler.presses, handler.behind
-    handler.users += 1
-    signal.signal(signal.SIGINT, handler)
-    try:
-        yield lambda: handler.presses > before
-    finally:
-        handler.users -= 1
-        if not handler.users and signal.getsignal(signal.SIGINT) is handler:
-            with suppress(ValueError):  # the collector may close an abandoned call on another thread
-                signal.signal(signal.SIGINT, behind)

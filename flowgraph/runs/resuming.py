@@ -35,6 +35,11 @@ def what_to_resume(store: Store, name: str, given: Mapping[str, Any]) -> Resumed
             f"The store does not have all the tasks of the batch '{name}', since it keeps each only from its start. "
             f"Make the call again with the tasks and run_id={name!r}, or resume one task by the run_id of its result."
         )
+    if any("images" in Unpacker(store).column(run.settings).get("withheld", ()) for run in store.runs_of(found)):
+        raise StoreError(
+            f"The batch '{name}' had an image that was not stored, since it is an object or may hold a credential. "
+            f"Make the call again with the tasks, their images and run_id={name!r}."
+        )
     first = next(store.runs_of(found), None)
     options = options_to_resume(name, texts.column(first.settings) if first else {}, given)
     if "images" not in given:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from flowgraph.common.forks import after_fork
+from flowgraph.runtime import ctrl_c
 from flowgraph.runtime.loop_threads import LoopThread, PooledLoop, pool
 from flowgraph.runtime.outcome import Interrupt
 from flowgraph.runtime.scheduler import Job, current_job
@@ -58,7 +59,7 @@ def iterate_sync(batches: AsyncGenerator[list[T]]) -> Generator[T]:
     async def next_batch() -> list[T] | None:
         return await anext(batches, None)
 
-    with sync_caller() as call:
+    with ctrl_c.counting(), sync_caller() as call:
         try:
             while (batch := call(next_batch())) is not None:
                 yield from batch

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-_GLANCE_SECONDS = 0.25
+_GLANCE_SECONDS = 0.01
+_TAKING_SECONDS = 0.25
 
 
 def locks_folder(store: Path) -> Path:
@@ -31,7 +32,7 @@ def _holding(file: Path, patience: float) -> Iterator[None]:
 @contextmanager
 def lease(store: Path) -> Iterator[str]:
     name = secrets.token_hex(8)
-    with _holding(locks_folder(store) / name, _GLANCE_SECONDS):
+    with _holding(locks_folder(store) / name, _TAKING_SECONDS):
         yield name
 
 
@@ -40,7 +41,7 @@ def is_live(store: Path, name: str) -> bool:
     file = locks_folder(store) / name
     if name.isalnum() and file.exists():
         try:
-            with _holding(file, 0.01):
+            with _holding(file, _GLANCE_SECONDS):
                 pass
         except Timeout:
             return True

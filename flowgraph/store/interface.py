@@ -1,7 +1,8 @@
 """What a store does, whatever database is under it, and how a run uses one without holding up its event loop.
 
 A store's methods block. Code on an event loop goes through `call` and `commit`, which run them on the store's own
-thread, one after another. Commits that queue up meanwhile share one transaction, and so one flush to the disk.
+thread, one after another, unless they are small and can be done at once. Commits that queue up meanwhile share one
+transaction, and so one flush to the disk.
 """
 
 import asyncio
@@ -9,14 +10,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from flowgraph.common.errors import StoreError
 from flowgraph.runtime.usage import Usage
+from flowgraph.store.one_thread import OneThread
 from flowgraph.store.rows import Change, EventChunk, OldRecord, Record, StoredBatch, StoredRequest, StoredRun
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class WouldWait(Exception):
 class _Commit:
     changes: Sequence[Change]
     flush: bool
-    error: StoreError | None = None
+    error: Exception | None = None
 
 
 class Store(ABC):
@@ -46,6 +46,7 @@ class Store(ABC):
     def __init__(self, name: str) -> None:
         self.name = name  # for messages, so it holds no password
         self.lock = threading.RLock()  # held by the thread that is using the database
+        self._thread = OneThread()
         self._queued: deque[_Commit] = deque()
 
     @abstractmethod
@@ -130,13 +131,9 @@ class Store(ABC):
     def damaged(self) -> StoreError:
         return StoreError(f"The store {self.name} is damaged: a record is not as it was written.")
 
-    @cached_property
-    def thread(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, "flowgraph-store")
-
     def call(self, action: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Run `action` on the store's thread, after all the commits that were asked for before it."""
-        return asyncio.get_running_loop().run_in_executor(self.thread, partial(action, *args))
+        return asyncio.get_running_loop().run_in_executor(self._thread, action, *args)
 
     async def call_briefly(self, action: Callable[..., T], *args: Any) -> T:
         """As `call`, for a small action. A trip to the thread costs more than such an action, so it is tried here."""
@@ -166,7 +163,7 @@ class Store(ABC):
             try:
                 if commits:
                     self.write([change for c in commits for change in c.changes], any(c.flush for c in commits))
-            except StoreError as error:
+            except Exception as error:
                 for commit in commits:
                     commit.error = error
             finally:

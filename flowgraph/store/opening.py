@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # `Path` folds the two slashes into one. A scheme has two letters or more, so that `C:/runs.db` is a path.
 _ADDRESS = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.:_-]+):[/\\]")
+_CONNECTION_STRING = re.compile(r"^:memory:$|(^|[\s;])(dbname|password|pwd)\s*=", re.IGNORECASE)
 _lock = threading.RLock()
 _open: dict[Path, SQLiteStore] = {}
 
@@ -41,6 +42,8 @@ def store_path(store: StorePath) -> Path:
             f"There is no kind of store called '{address[1]}'. A store is a SQLite file: give its path, such as "
             "'runs.db', and not an address."
         )
+    if _CONNECTION_STRING.search(os.fspath(store)):
+        raise StoreError("A store is a SQLite file: give its path, such as 'runs.db', and not a connection string.")
     return Path(store).expanduser().resolve()
 
 

@@ -22,9 +22,7 @@ class Standing(StrEnum):
     """What an earlier call decided about a record."""
 
     HOLDS = ""
-    ADRIFT = (
-        "adrift"  # an effect whose foundations a call was free to replace, so the run may never come to its place again
-    )
+    ADRIFT = "adrift"  # an effect whose foundations a call could replace, so the run may never come to it again
     RETIRED = "retired"  # an effect that `redo` named, and that the run has since passed by
     RELEASED = "released"  # an effect that `redo` named, and that waits for its approvals to be given again
     LAPSED = "lapsed"  # an answer that must be given again, or what is left of a record that has moved

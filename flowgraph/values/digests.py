@@ -41,12 +41,17 @@ def digest(*parts: Any) -> bytes:
     return digest_and_size(*parts)[0]
 
 
-def digest_and_size(*parts: Any) -> tuple[bytes, int]:
-    speller = Speller()
+def digest_in_any_order(*parts: Any) -> bytes:
+    """As `digest`, but the order of a dict's keys does not count where all are text."""
+    return digest_and_size(*parts, sorts_keys=True)[0]
+
+
+def digest_and_size(*parts: Any, sorts_keys: bool = False) -> tuple[bytes, int]:
+    speller = Speller(sorts_keys)
     try:
         text = _encode(speller.spell(parts))
     except (ValueError, RecursionError):
-        speller = _CarefulSpeller()
+        speller = _CarefulSpeller(sorts_keys)
         text = _encode(speller.spell(parts))
     data = text.encode(errors="surrogatepass")
     return hashlib.sha256(data).digest()[:16], len(data) + speller.bytes_hashed
@@ -57,7 +62,8 @@ class Speller:
 
     _as_they_are = SCALARS
 
-    def __init__(self) -> None:
+    def __init__(self, sorts_keys: bool = False) -> None:
+        self._sorts_keys = sorts_keys
         self.bytes_hashed = 0
         self._objects: dict[int, tuple[int, Any]] = {}  # the object is kept, so that its id stays
 
@@ -68,7 +74,11 @@ class Speller:
         if kind is tuple or kind is list:
             tag, parts = kind.__name__, value
         elif kind is dict:
-            tag, parts = "dict", [part for pair in value.items() for part in pair]
+            is_sorted = self._sorts_keys and all(type(key) is str for key in value)
+            tag, parts = (
+                "dict",
+                [part for pair in (sorted(value.items()) if is_sorted else value.items()) for part in pair],
+            )
         elif kind is bytes:
             self.bytes_hashed += len(value)
             return ["bytes", hashlib.sha256(value).hexdigest()]
@@ -119,8 +129,8 @@ class _CarefulSpeller(Speller):
 
     _as_they_are = SCALARS - {int}
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, sorts_keys: bool) -> None:
+        super().__init__(sorts_keys)
         self._inside: dict[int, int] = {}
 
     def spell(self, value: Any) -> Any:

@@ -509,3 +509,42 @@ def test_a_batch_with_a_key_on_the_command_line(till, write, cli):
     rows = map(json.loads, Path("out.jsonl").read_text().splitlines())
     assert {(row["task"]["id"], row["output"]) for row in rows} >= {("1", "paid 10"), ("2", "paid 20")}
     assert (cli(*hint_in(kept.err)).status, paid()) == (0, ["10", "20", "15"])
+
+
+# New names.
+
+
+def test_an_effect_with_a_new_name_and_new_code_is_not_repeated_unless_redo_names_it(shop, stored):
+    def settle(amount):
+        shop.paid.append(amount)
+
+    shop.flow().run(10, **stored)
+    edited = Flow("quote -> settle", [shop.quote(), settle])
+    assert "'pay'" in refusal(edited.run, 10, **stored)
+    for options in ({"keep": True}, {}):
+        with pytest.raises(RunError, match=r"redo=\['pay'\]"):
+            edited.run(10, **options, **stored)
+    assert shop.paid == [10]
+    edited.run(10, redo=["pay"], **stored)
+    edited.run(10, **stored)
+    assert shop.paid == [10, 10]
+
+
+@pytest.mark.parametrize("kind", ["agent", "function"])
+def test_a_renamed_step_that_an_effect_was_built_on_keeps_its_output(kind, stored):
+    drafts, sent = (f"draft {number}" for number in count(1)), []
+
+    def write():
+        return next(drafts)
+
+    def send(text):
+        sent.append(text)
+
+    def mailing(name):
+        writer = Agent(name=name, model=ScriptedModel(lambda _: write())) if kind == "agent" else step(write, pure=True)
+        return Flow(f"{name} -> send", {name: writer, "send": send})
+
+    mailing("writer").run("news", **stored)
+    result = mailing("author").run("news", keep=True, **stored)
+    assert (result.outputs["author"], sent, next(drafts)) == ("draft 1", ["draft 1"], "draft 2")
+    assert "author" in result.kept

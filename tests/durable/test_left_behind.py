@@ -1,5 +1,6 @@
 """A sync function cannot be cancelled, so it may have its effect after its step has ended."""
 
+import asyncio
 import threading
 
 import pytest
@@ -52,3 +53,20 @@ def test_a_batch_waits_for_those_of_its_tasks(stored):
     till.open_soon()
     assert [result.output for result in flow.resume("x", stored["store"])] == ["paid ann", "paid bob"]
     assert sorted(till.paid) == ["ann", "bob"]
+
+
+def test_an_async_effect_that_puts_its_cancellation_off_is_recorded_too(stored):
+    till = Till()
+
+    async def pay(who):
+        paying = asyncio.ensure_future(asyncio.to_thread(till.pay, who))
+        try:
+            return await asyncio.shield(paying)
+        except asyncio.CancelledError:
+            return await paying
+
+    flow = Flow("pay", [pay])
+    with pytest.raises(RunError, match="timeout"):
+        flow.run("ann", timeout=0.5, **stored)
+    till.open_soon()
+    assert (flow.resume("x", stored["store"]).output, till.paid) == ("paid ann", ["ann"])

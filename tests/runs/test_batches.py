@@ -234,3 +234,66 @@ def test_the_commands_memory_does_not_grow_with_the_batch(write):
 
     for small, large in zip(peaks(500), peaks(8000), strict=True):
         assert large - small < 15_000  # KB, where holding each row's run would take 100,000
+
+
+@pytest.fixture
+def paying():
+    paid = []
+
+    def pay(row):
+        paid.append(row["id"])
+
+    return Flow("pay", [pay]), paid
+
+
+def test_the_order_of_a_rows_fields_does_not_make_it_a_new_task(paying, stored):
+    flow, paid = paying
+    flow.map([{"id": 1, "to": {"bank": "x", "account": 7}}], **stored)
+    [result] = flow.map([{"to": {"account": 7, "bank": "x"}, "id": 1}], **stored)
+    assert (result.status, paid) == ("completed", [1])
+
+
+@pytest.mark.parametrize("other", [lambda row: row["email"], lambda row: row.get("id") + 1, lambda row: row["uuid"]])
+def test_a_batch_refuses_a_key_function_that_names_its_tasks_differently(other, paying, stored):
+    flow, paid = paying
+    flow.map([{"id": 1, "email": "a"}], key=lambda row: row["id"], **stored)
+    rows = [{"id": 1, "email": "a", "uuid": "u"}]
+    with pytest.raises(StoreError, match="another function as its key"):
+        flow.map(rows, key=other, **stored)
+    flow.map([*rows, {"id": 2}], key=lambda row: row.get("id"), keep=True, **stored)
+    assert paid == [1, 2]
+
+
+def test_a_misspelt_key_can_be_mended(paying, stored):
+    flow, paid = paying
+    with pytest.raises(ValueError, match="Did you mean 'id'"):
+        list(flow.imap(iter([{"id": 1}]), key="idd", **stored))
+    assert (len(list(flow.imap(iter([{"id": 1}]), key="id", **stored))), paid) == (1, [1])
+
+
+def test_a_single_run_cannot_take_a_batchs_id(paying, stored):
+    flow, paid = paying
+    flow.map([{"id": 1}], **stored)
+    with pytest.raises(StoreError, match="A batch has the id"):
+        flow.run({"id": 1}, **stored)
+    assert (len(flow.resume(stored["run_id"], stored["store"])), paid) == (1, [1])
+
+
+def test_a_batch_is_not_resumed_without_an_image_that_one_task_had(stored):
+    flow = Flow("a", [Agent(name="a", model=ScriptedModel("seen"))])
+    flow.map(["one", "two"], images_by_task=["https://example.com/a.png", "https://example.com/b.png?sig=1"], **stored)
+    with pytest.raises(StoreError, match="had an image that was not stored"):
+        flow.resume(stored["run_id"], stored["store"])
+
+
+def test_resume_uses_the_store_in_the_flows_defaults(paying, store):
+    flow, paid = paying
+    flow.defaults["store"] = store
+    assert (flow.resume(flow.run({"id": 1}).run_id).status, paid) == ("completed", [1])
+
+
+def test_a_run_pauses_when_the_first_of_two_chained_fan_outs_does(stored):
+    flow = Flow(
+        "each(task) { ok -> double } -> each(double) { again: double }", [Approval("ok"), step(double, pure=True)]
+    )
+    assert flow.run([1, 2], **stored).status == "paused"

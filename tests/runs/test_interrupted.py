@@ -25,6 +25,9 @@ CELL = """
             match way:
                 case "run": flow.run(task, **options)
                 case "stream": list(flow.stream(task, **options))
+                case "reading":
+                    for event in flow.stream(task, **options):
+                        if cut and event.type == "step_end": signal.raise_signal(signal.SIGINT)
                 case "map": flow.map([task], **options)
                 case "arun": asyncio.run(flow.arun(task, **options))
                 case "wait_for": asyncio.run(asyncio.wait_for(flow.arun(task, **options), 2))
@@ -38,7 +41,7 @@ def payments(store, calls):
     return python(f"{CELL}    {calls}", store).communicate(timeout=120)
 
 
-@pytest.mark.parametrize("way", ["run", "stream", "map", "arun"])
+@pytest.mark.parametrize("way", ["run", "stream", "reading", "map", "arun"])
 def test_the_next_same_call_carries_the_run_on_and_says_so(way, store):
     paid, said = payments(store, f"[cell('{way}', deps={{'user': 1}}) for _ in range(3)]")
     assert (paid, said.count("Carrying on the run")) == ("1 1 2 ", 1), said

@@ -6,13 +6,15 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from flowgraph import Agent, AgentRearrange, Flow, StoreError
+from flowgraph import Agent, AgentRearrange, Flow, RunError, StoreError
 from provider import Provider
+from store.support import output_of, python
 
 
 @pytest.mark.parametrize("when", ["before the run", "during it"])
@@ -99,3 +101,61 @@ def test_the_cache_tells_servers_apart_that_the_environment_names(model, variabl
             monkeypatch.setenv(address, f"{server.origin}/v1")
             answers.append(Agent(name="a", model=model).run("hi", cache=True))
     assert (answers, len(mock.requests)) == (["mock", "real", "mock"], 1)
+
+
+@pytest.mark.parametrize("text", ["host=db user=me password=hunter2", "Server=db;Pwd=hunter2", ":memory:"])
+def test_a_connection_string_is_no_path(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = set(tmp_path.iterdir())
+    with pytest.raises(StoreError, match="not a connection string") as refused:
+        Flow("pass").run(store=text)
+    assert "hunter2" not in str(refused.value) and set(tmp_path.iterdir()) == before
+
+
+def test_a_run_on_a_thread_is_stored_after_the_main_thread_has_ended(store):
+    code = """
+        import sys, threading
+        from flowgraph import Flow
+        def pay(): threading.main_thread().join(); print("paid")
+        threading.Thread(target=lambda: Flow("pay", [pay]).run(store=sys.argv[1], run_id="x")).start()
+    """
+    assert [output_of(python(code, store)).strip() for _ in range(2)] == ["paid", ""]
+
+
+def test_results_that_are_kept_hold_no_threads(store):
+    results = [Flow("pass").run(store=store) for _ in range(20)]
+    for thread in threading.enumerate():
+        if thread.name == "flowgraph-store":
+            thread.join(30)
+            assert not thread.is_alive()
+    assert len({result.run_id for result in results}) == 20
+
+
+def test_an_effect_whose_commit_failed_is_stored_when_the_lock_is_free_again(store, monkeypatch):
+    monkeypatch.setattr("flowgraph.store.sqlite.BUSY_SECONDS", 1)
+    Flow("pass").run(store=store)
+    paid = []
+    with closing(sqlite3.connect(store, isolation_level=None, check_same_thread=False)) as other_program:
+
+        def pay():
+            paid.append(1)
+            other_program.execute("BEGIN IMMEDIATE")
+
+        flow = Flow("pay", [pay])
+        with pytest.raises(RunError, match="locked"):
+            for event in flow.stream(store=store, run_id="x"):
+                if event.type == "step_end":
+                    other_program.execute("ROLLBACK")
+        assert (flow.resume("x", store).status, paid) == ("completed", [1])
+
+
+def test_an_async_step_may_make_a_sync_call_in_asyncios_debug_mode(store):
+    async def inner():
+        await asyncio.sleep(0.2)
+        return "done"
+
+    async def outer():
+        await asyncio.sleep(0.2)
+        return Flow("inner", [inner]).run().output
+
+    assert asyncio.run(Flow("outer", [outer]).arun(store=store, timeout=30), debug=True).output == "done"
