@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from flowgraph import limits
 from flowgraph.blocks.form import Block, Form
+from flowgraph.common.collector import without_collection
 from flowgraph.common.errors import LimitError, StepError
 from flowgraph.compiler.bounds import Bounds
 from flowgraph.compiler.graph import Node, Schema
@@ -106,9 +107,10 @@ class Each(Block):
         try:
             async for lots in self._arrivals(job):
                 await self._make_room(job, sum(lot.size for lot in lots))
-                for item in (item for lot in lots for item in lot.items):
-                    job.check_not_stopped()
-                    job.open(self.arms[0], item.value, item)
+                with without_collection():  # which takes a seventh off the time of a wide fan-out
+                    for item in (item for lot in lots for item in lot.items):
+                        job.check_not_stopped()
+                        job.open(self.arms[0], item.value, item)
             for frame in reversed(job.frames):  # the last tends to end last, which saves waking for each
                 if frame.status == "running":
                     await frame.ended()

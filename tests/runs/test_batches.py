@@ -37,11 +37,13 @@ def test_results_come_in_order_and_a_slow_task_holds_back_only_so_many():
 
     async def work(number):
         started.append(number)
-        await asyncio.sleep(1000 if number == 0 else 0)
+        if number == 0:
+            while len(started) <= 500:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.5)
         return len(started)
 
-    with virtual_time():
-        outputs = [result.output for result in Flow("work", [work]).imap(range(3000))]
+    outputs = [result.output for result in Flow("work", [work]).imap(range(3000))]
     assert len(outputs) == 3000 and 500 < outputs[0] < 1100
 
 
