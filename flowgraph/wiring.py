@@ -19,7 +19,7 @@ def _spans(content: bool) -> Any:
 
 
 def _format_1() -> Any:
-    from flowgraph import format_1
+    import flowgraph.format_1 as format_1
 
     return format_1
 

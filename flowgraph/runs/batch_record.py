@@ -81,7 +81,7 @@ class BatchRecord:
 
     async def _gives_the_same_names(self, key: Callable[[Any], Any], before: StoredBatch) -> bool:
         tasks = stored_tasks(self._store, before)
-        while page := await self._store.call(list, islice(tasks, _PAGE)):
+        while page := await self._store.call(lambda: list(islice(tasks, _PAGE))):
             if not all(is_named_by(key, task) for task in page):
                 return False
         return True

@@ -37,6 +37,7 @@ def counting() -> Iterator[None]:
         yield
         return
     handler = present if isinstance(present, _CountingHandler) else _CountingHandler(present)
+    behind = handler.behind
     handler.users += 1
     signal.signal(signal.SIGINT, handler)
     try:
@@ -45,4 +46,4 @@ def counting() -> Iterator[None]:
         handler.users -= 1
         if not handler.users and signal.getsignal(signal.SIGINT) is handler:
             with suppress(ValueError):  # the collector may close an abandoned call on another thread
-                signal.signal(signal.SIGINT, handler.behind)
+                signal.signal(signal.SIGINT, behind)

@@ -11,7 +11,7 @@ from itertools import count, islice
 import pytest
 
 from flowgraph import Agent, Approval, Flow, RunError, StoreError, step
-from flowgraph.testing import ScriptedModel, virtual_time
+from flowgraph.testing import ScriptedModel
 from store.support import asked, output_of, prune, python, sql, stored_run
 
 PNG = b"\x89PNG\r\n\x1a\n"
