@@ -4,10 +4,11 @@ Until then its run stays held: another process finds it running, and a call in t
 """
 
 import asyncio
+import atexit
 import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from flowgraph.store.opening import Lease
 from flowgraph.store.rows import Change
 
 _SILENT_SECONDS = 1.0
+_SECONDS_AT_EXIT = 10.0
 
 
 @dataclass(eq=False)
@@ -76,8 +78,7 @@ async def wait_for(store: Store, run_id: str, seconds: float | None) -> None:
     """Raises `StoreError` if they have not all ended within `seconds`."""
     if not (_effects and (effects := _of(store, run_id))):
         return
-    names = ", ".join(sorted({f"'{effect.name}'" for effect in effects}))
-    still = f"{names}, which an earlier call of the run '{run_id}' left running"
+    still = f"{_names(effects)}, which an earlier call of the run '{run_id}' left running"
     recorded = [asyncio.wrap_future(effect.recorded) for effect in effects]
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
@@ -86,3 +87,20 @@ async def wait_for(store: Store, run_id: str, seconds: float | None) -> None:
                 await asyncio.wait(recorded)
             return
     raise StoreError(f"There is no end yet to {still}. It is not started again beside itself.")
+
+
+@atexit.register
+def _wait_at_exit() -> None:
+    """An exit follows most presses of Ctrl-C at once, and would cut effects off that are about to end."""
+    effects = tuple(_effects)
+    recorded = [effect.recorded for effect in effects]
+    with suppress(KeyboardInterrupt):
+        if wait(recorded, _SILENT_SECONDS).not_done:
+            print(f"Waiting up to {_SECONDS_AT_EXIT:g} s for {_names(effects)}. Ctrl-C stops now.", file=sys.stderr)
+            wait(recorded, _SECONDS_AT_EXIT)
+    if cut_off := tuple(_effects):
+        print(f"Cut off while running, and so run again by a resume: {_names(cut_off)}.", file=sys.stderr)
+
+
+def _names(effects: Iterable[_Effect]) -> str:
+    return ", ".join(sorted({f"'{effect.name}'" for effect in effects}))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from flowgraph.common.errors import LimitError, describe
 from flowgraph.compiler.scope import names_in
 from flowgraph.durable.journal import Journal
+from flowgraph.durable.refusals import EditError
 from flowgraph.durable.requests import Pending, Requests
 from flowgraph.durable.work import keeper_of
 from flowgraph.runs.trace import Trace, entries_of, graph_of, trace_of
@@ -141,6 +142,8 @@ class RunResult:
     def hint(self, **options: Any) -> str:
         """A line that says how to carry the run on, if it is stored."""
         run = self.frame.run
+        if self.failure and isinstance(self.failure.exception, EditError):
+            return ""  # it lists the ways on, and a plain resume is not one of them
         return f"\n{how_to_resume(run, self._resume_as, **options)}" if run.options.store and keeper_of(run) else ""
 
     def to_dict(self, *, outputs: bool = True) -> dict[str, Any]:
@@ -175,6 +178,7 @@ def how_to_resume(run: Run, resume_as: str, run_id: str | None = None, instead: 
     """`instead` words a way to carry on other than `resume`."""
     options, name = run.options, run_id or run.id
     store = "True" if options.store is True else repr(str(options.store))
+    more |= {"redo": list(options.redo)} if options.redo else {}  # it holds for one call
     store += "".join(f", {option}={value!r}" for option, value in more.items())
     how = f"{instead} run_id={name!r}, store={store}" if instead else f"{resume_as}({name!r}, store={store})"
     # An object is never stored.

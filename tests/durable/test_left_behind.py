@@ -70,3 +70,17 @@ def test_an_async_effect_that_puts_its_cancellation_off_is_recorded_too(stored):
         flow.run("ann", timeout=0.5, **stored)
     till.open_soon()
     assert (flow.resume("x", stored["store"]).output, till.paid) == ("paid ann", ["ann"])
+
+
+def test_a_process_that_ctrl_c_ends_waits_for_the_record(store):
+    code = """
+        import signal, sys, threading, time
+        from flowgraph import Flow
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def pay():
+            print("paid", flush=True)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(2)
+        Flow("pay", [pay]).run(store=sys.argv[1], run_id="x")
+    """
+    assert [python(code, store).communicate(timeout=60)[0] for _ in range(2)] == ["paid\n", ""]
