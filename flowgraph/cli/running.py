@@ -185,6 +185,8 @@ def _conclude(invocation: Invocation, result: RunResult, command: ThisCommand) -
             say(f"The run {invocation.run_id} stopped: {why}.")
             if result.pending:
                 say_pending(invocation, result.pending, listed=not command.asks)
+        case _ if result.failure and isinstance(result.failure.exception, EditError):
+            say(f"{error_of(result)}\nGive that flag to:\n  {invocation.resume_command()}")
         case _:
             say(f"{error_of(result)}{_raised_at(result, invocation)}\n{how_to_resume(invocation, result.stop_reason)}")
     return FAILED
