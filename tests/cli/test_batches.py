@@ -227,12 +227,18 @@ def test_approvals_in_a_batch_are_answered_one_by_one(cli, write):
     assert [row["status"] for row in ended.rows] == ["stopped", "completed", "completed"]
 
 
-@pytest.mark.parametrize("edited", ["name,city,Notes\nAl,Rome,\nBo,Oslo,", "city,name\nRome,Al\nOslo,Bo"])
+@pytest.mark.parametrize("edited", ["name,city,Notes\nAl,Rome,\nBo,Oslo,", "name,town\nAl,Rome\nBo,Oslo"])
 def test_other_columns_do_not_run_a_finished_batch_again(cli, write, server, edited):
     cli("run", write("w.yaml", ONE), "--tasks", write("t.csv", "name,city\nAl,Rome\nBo,Oslo"))
     write("t.csv", edited)
     refused = cli("resume", "last")
     assert (refused.status, len(server.requests)) == (2, 2) and "the columns name, city" in refused.err
+
+
+def test_columns_in_another_order_are_the_same_rows(cli, write, server):
+    cli("run", write("w.yaml", ONE), "--tasks", write("t.csv", "name,city\nAl,Rome\nBo,Oslo"))
+    write("t.csv", "city,name\nRome,Al\nOslo,Bo")
+    assert (cli("resume", "last").status, len(server.requests)) == (0, 2)
 
 
 @pytest.mark.parametrize("last", ["Total,7", 'grand total:,"1.234,5 €"'])
